@@ -1,0 +1,56 @@
+"""LayerLens: which layer went wrong, at which step, and why.
+
+    import tb_layerlens as ll
+
+    model.fit(x, y, callbacks=[ll.LayerLens("logs/run1")])  # then: tensorboard --logdir logs
+
+The names in `__all__` are the public interface; every submodule is private.
+"""
+
+TYPE_CHECKING = False  # Not `typing`'s: TensorBoard imports this module on every start.
+if TYPE_CHECKING:
+    from tb_layerlens.callback import LayerLens
+    from tb_layerlens.errors import LayerLensError, LayerLensWarning, NotLoggedError
+    from tb_layerlens.reading.run import read, runs
+    from tb_layerlens.writing.writer import Writer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LayerLens",
+    "LayerLensError",
+    "LayerLensWarning",
+    "NotLoggedError",
+    "Writer",
+    "read",
+    "runs",
+]
+
+_HOMES = {
+    "LayerLens": "callback",
+    "LayerLensError": "errors",
+    "LayerLensWarning": "errors",
+    "NotLoggedError": "errors",
+    "Writer": "writing.writer",
+    "compare": "checkpoints.compare",
+    "diagnose": "findings.diagnose",
+    "open_checkpoint": "checkpoints.opening",
+    "probe": "loops",
+    "read": "reading.run",
+    "runs": "reading.run",
+    "tap": "loops",
+    "watch": "loops",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib import import_module
+
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""Runs a TensorFlow step and hands back named measurements."""

@@ -1,0 +1,1 @@
+"""One module for each subcommand of `layerlens`: `add_arguments(parser)` and `run(args)`."""

@@ -1,0 +1,1 @@
+"""The one read path behind the tab, `read` and the command."""

@@ -1,0 +1,1 @@
+"""What writers and readers share: names, statistics and their encoding."""

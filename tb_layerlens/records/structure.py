@@ -1,0 +1,133 @@
+"""A model as it ran: its layers, their weights and calls, and the data flow between them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    shape: Shape
+    dtype: str
+    trainable: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a layer within a step."""
+
+    name: str
+    """The layer's name, with `#2`, `#3`, … on later calls."""
+    input_shapes: tuple[Shape, ...]
+    output_shapes: tuple[Shape, ...]
+    outputs: tuple[str, ...]
+    """The names that the outputs are logged under, in the order of `output_shapes`."""
+    scope: str = ""
+    """The TensorFlow name scope of the call's ops, where known."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    class_name: str
+    config: Mapping[str, Any] = field(default_factory=dict)
+    weights: tuple[Weight, ...] = ()
+    """Its own weights; those of inner layers are listed there."""
+    calls: tuple[Call, ...] = ()
+    parent: str | None = None
+    """The layer that holds this one."""
+
+    @property
+    def input_shapes(self) -> list[tuple[Shape, ...]]:
+        """For each call, the shapes of its inputs."""
+        return [call.input_shapes for call in self.calls]
+
+    @property
+    def output_shapes(self) -> list[tuple[Shape, ...]]:
+        """For each call, the shapes of its outputs."""
+        return [call.output_shapes for call in self.calls]
+
+
+@dataclass(frozen=True)
+class Node:
+    """A call of an innermost layer, an input of the step, or a loss."""
+
+    name: str
+    role: str
+    """`layer`, `input` or `loss`."""
+    layer: str | None = None
+    within: tuple[str, ...] = ()
+    """The calls that were running around this one, outermost first."""
+
+
+@dataclass(frozen=True)
+class Edge:
+    source: str
+    target: str
+    shape: Shape | None = None
+    """Of the tensor that leaves `source`."""
+
+
+@dataclass(frozen=True)
+class Structure:
+    layers: tuple[Layer, ...] = ()
+    """In execution order: a layer that holds others follows them."""
+    nodes: tuple[Node, ...] = ()
+    edges: tuple[Edge, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "Structure":
+        return Structure(
+            tuple(map(_layer, data["layers"])),
+            tuple(
+                Node(str(n["name"]), str(n["role"]), _name(n["layer"]), _names(n["within"]))
+                for n in data["nodes"]
+            ),
+            tuple(
+                Edge(str(e["source"]), str(e["target"]), e["shape"] and _shape(e["shape"]))
+                for e in data["edges"]
+            ),
+        )
+
+
+def _layer(data: Mapping[str, Any]) -> Layer:
+    weights = (
+        Weight(str(w["name"]), _shape(w["shape"]), str(w["dtype"]), bool(w["trainable"]))
+        for w in data["weights"]
+    )
+    calls = (
+        Call(
+            str(c["name"]),
+            tuple(map(_shape, c["input_shapes"])),
+            tuple(map(_shape, c["output_shapes"])),
+            _names(c["outputs"]),
+            str(c["scope"]),
+        )
+        for c in data["calls"]
+    )
+    return Layer(
+        str(data["name"]),
+        str(data["class_name"]),
+        dict(data["config"]),
+        tuple(weights),
+        tuple(calls),
+        _name(data["parent"]),
+    )
+
+
+def _shape(sizes: Iterable[Any]) -> Shape:
+    return tuple(None if size is None else int(size) for size in sizes)
+
+
+def _name(name: object) -> str | None:
+    return None if name is None else str(name)
+
+
+def _names(names: Iterable[object]) -> tuple[str, ...]:
+    return tuple(map(str, names))

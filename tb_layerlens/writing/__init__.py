@@ -1,0 +1,1 @@
+"""Turns measurements into event files and snapshots."""
