@@ -90,7 +90,7 @@ class Structure:
                 for n in data["nodes"]
             ),
             tuple(
-                Edge(str(e["source"]), str(e["target"]), e["shape"] and _shape(e["shape"]))
+                Edge(str(e["source"]), str(e["target"]), e["shape"] and shape_from_json(e["shape"]))
                 for e in data["edges"]
             ),
         )
@@ -98,14 +98,14 @@ class Structure:
 
 def _layer(data: Mapping[str, Any]) -> Layer:
     weights = (
-        Weight(str(w["name"]), _shape(w["shape"]), str(w["dtype"]), bool(w["trainable"]))
+        Weight(str(w["name"]), shape_from_json(w["shape"]), str(w["dtype"]), bool(w["trainable"]))
         for w in data["weights"]
     )
     calls = (
         Call(
             str(c["name"]),
-            tuple(map(_shape, c["input_shapes"])),
-            tuple(map(_shape, c["output_shapes"])),
+            tuple(map(shape_from_json, c["input_shapes"])),
+            tuple(map(shape_from_json, c["output_shapes"])),
             _names(c["outputs"]),
             str(c["scope"]),
         )
@@ -121,7 +121,7 @@ def _layer(data: Mapping[str, Any]) -> Layer:
     )
 
 
-def _shape(sizes: Iterable[Any]) -> Shape:
+def shape_from_json(sizes: Iterable[Any]) -> Shape:
     return tuple(None if size is None else int(size) for size in sizes)
 
 

@@ -1,0 +1,138 @@
+"""The `histograms` and `units` records: blocks of series, each compressed and checksummed apart.
+
+One layer's history then costs two short reads a step, however many layers there are.
+"""
+
+import struct
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from typing import TypeVar
+
+import numpy as np
+
+from tb_layerlens.records.binning import LOWEST_OCTAVE
+from tb_layerlens.records.columns import pack_columns, unpack_columns
+from tb_layerlens.records.documents import inflate
+from tb_layerlens.records.format import MAX_SERIES, DamagedError
+from tb_layerlens.records.framing import Source, checksum
+from tb_layerlens.records.header import Record
+from tb_layerlens.records.measurement import Array, Histograms, Units
+
+T = TypeVar("T")
+
+_SERIES_PER_BLOCK = 32
+_MAX_BLOCK_BYTES = 4 * 2**20
+_HEAD = struct.Struct("<II")  # The number of blocks, and the checksum of their entries.
+_ENTRY = struct.Struct("<III")  # A block's number, size and checksum.
+_FIRST_READ = 1_024
+
+_HISTOGRAM_FIELDS = ("min", "max", "exponent", "first_cut", "zeros", "first_octave")
+_UNIT_FIELDS = ("active", "high", "low")
+
+
+def pack_histograms(histograms: Mapping[int, Histograms]) -> bytes:
+    return _pack(histograms, _histogram_columns)
+
+
+def pack_units(units: Mapping[int, Units]) -> bytes:
+    return _pack(units, _unit_columns)
+
+
+def read_histograms(source: Source, record: Record, series: int) -> Histograms | None:
+    return _read(source, record, series, _histograms_at)
+
+
+def read_units(source: Source, record: Record, series: int) -> Units | None:
+    return _read(source, record, series, _units_at)
+
+
+def _histogram_columns(items: Sequence[Histograms]) -> dict[str, Array]:
+    columns = {name: np.array([getattr(one, name) for one in items]) for name in _HISTOGRAM_FIELDS}
+    columns["bins"] = np.array([len(one.value_counts) for one in items])
+    columns["octaves"] = np.array([len(one.octave_counts) for one in items])
+    counts = np.concatenate([part for h in items for part in (h.value_counts, h.octave_counts)])
+    # Apart, the low bytes and the mostly empty rest compress much better.
+    return columns | {"counts_low": counts & 0xFF, "counts_high": counts >> 8}
+
+
+def _histograms_at(columns: Mapping[str, Array], row: int) -> Histograms:
+    start = int(columns["bins"][:row].sum()) + int(columns["octaves"][:row].sum())
+    bins, octaves = int(columns["bins"][row]), int(columns["octaves"][row])
+    part = slice(start, start + bins + octaves)
+    counts = (columns["counts_high"][part].astype(np.int64) << 8) | columns["counts_low"][part]
+    low, high, *integers = (columns[name][row] for name in _HISTOGRAM_FIELDS)
+    exponent, first_cut, zeros, first_octave = map(int, integers)
+    on_the_grid = LOWEST_OCTAVE <= min(exponent, first_octave)
+    if len(counts) != bins + octaves or not on_the_grid or first_octave + octaves > 1024:
+        raise ValueError("impossible bins")
+    if exponent + (abs(first_cut) + bins).bit_length() > 1026:
+        raise ValueError("impossible cuts")
+    return Histograms(
+        float(low),
+        float(high),
+        exponent,
+        first_cut,
+        counts[:bins],
+        zeros,
+        first_octave,
+        counts[bins:],
+    )
+
+
+def _unit_columns(items: Sequence[Units]) -> dict[str, Array]:
+    columns = {name: np.concatenate([getattr(one, name) for one in items]) for name in _UNIT_FIELDS}
+    return columns | {"units": np.array([len(one.active) for one in items])}
+
+
+def _units_at(columns: Mapping[str, Array], row: int) -> Units:
+    start, size = int(columns["units"][:row].sum()), int(columns["units"][row])
+    shares = [columns[name][start : start + size].astype(np.uint8) for name in _UNIT_FIELDS]
+    if any(len(share) != size for share in shares):
+        raise ValueError("too few units")
+    return Units(*shares)
+
+
+def _pack(items: Mapping[int, T], to_columns: Callable[[Sequence[T]], dict[str, Array]]) -> bytes:
+    entries, blocks = [], []
+    for number, group in groupby(sorted(items), lambda series: series // _SERIES_PER_BLOCK):
+        ids = list(group)
+        columns = {"id": np.array(ids), **to_columns([items[series] for series in ids])}
+        block = zlib.compress(pack_columns(columns), 1)
+        entries.append(_ENTRY.pack(number, len(block), checksum(block)))
+        blocks.append(block)
+    directory = b"".join(entries)
+    return b"".join([_HEAD.pack(len(entries), checksum(directory)), directory, *blocks])
+
+
+def _read(
+    source: Source, record: Record, series: int, at_row: Callable[[Mapping[str, Array], int], T]
+) -> T | None:
+    try:
+        block = _block(source, record, series // _SERIES_PER_BLOCK)
+        if block is None:
+            return None
+        columns = unpack_columns(inflate(block, _MAX_BLOCK_BYTES))
+        ids = columns["id"].tolist()
+        return at_row(columns, ids.index(series)) if series in ids else None
+    except (struct.error, LookupError, TypeError, ValueError, OverflowError) as error:
+        raise DamagedError("its columns do not match") from error
+
+
+def _block(source: Source, record: Record, wanted: int) -> bytes | None:
+    head = source.read_at(record.offset, min(_FIRST_READ, record.size))
+    count, crc = _HEAD.unpack_from(head)
+    offset = _HEAD.size + min(count, MAX_SERIES) * _ENTRY.size
+    if offset > len(head):
+        head = source.read_at(record.offset, min(offset, record.size))
+    directory = head[_HEAD.size : offset]
+    if len(directory) != count * _ENTRY.size or checksum(directory) != crc:
+        raise DamagedError("its checksum does not match")
+    for number, size, block_crc in _ENTRY.iter_unpack(directory):
+        if number == wanted:
+            block = source.read_at(record.offset + offset, min(size, _MAX_BLOCK_BYTES))
+            if checksum(block) != block_crc:
+                raise DamagedError("its checksum does not match")
+            return block
+        offset += size
+    return None

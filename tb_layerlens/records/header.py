@@ -1,0 +1,81 @@
+"""The header in front of each of our payloads.
+
+It lets a reader index a file without parsing protos, and find the next record after damage.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tb_layerlens.records.format import MAX_RECORD_BYTES, VERSION, DamagedError
+from tb_layerlens.records.framing import Source, checksum
+
+MAGIC = b"\x89LLens\r\n"
+_FIELDS = struct.Struct("<8sH12sIqII")
+HEADER_BYTES = _FIELDS.size + 4
+
+# Between two payloads lie the end of one event and the start of the next; this covers both.
+_NEAR = 256
+_FAR = 2**20
+
+
+class Record(NamedTuple):
+    """Where a payload lies in its file."""
+
+    version: int
+    topic: str
+    number: int
+    """Counts a writer's records from 0, so that a lost one is noticed."""
+    step: int
+    size: int
+    crc: int
+    offset: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+    def read(self, source: Source) -> bytes:
+        payload = source.read_at(self.offset, self.size)
+        if len(payload) != self.size or checksum(payload) != self.crc:
+            raise DamagedError("its checksum does not match")
+        return payload
+
+
+def with_header(topic: str, number: int, step: int, payload: bytes) -> bytes:
+    if len(payload) > MAX_RECORD_BYTES:
+        raise ValueError(
+            f"A {topic} record of {len(payload):,} bytes is over the limit of {MAX_RECORD_BYTES:,}."
+        )
+    fields = _FIELDS.pack(
+        MAGIC, VERSION, topic.encode(), number, step, len(payload), checksum(payload)
+    )
+    return fields + struct.pack("<I", checksum(fields)) + payload
+
+
+def scan(source: Source, offset: int, size: int) -> Iterator[Record]:
+    """The records with a good header from `offset` on; the last may reach past `size`."""
+    reach = _NEAR
+    while offset + HEADER_BYTES <= size:
+        window = source.read_at(offset, min(reach, size - offset))
+        if len(window) < HEADER_BYTES:
+            return
+        at = window.find(MAGIC)
+        while at >= 0 and (record := _parse(window, at, offset)) is None:
+            at = window.find(MAGIC, at + 1)
+        if at >= 0 and record:
+            yield record
+            offset, reach = record.end, _NEAR
+        else:
+            offset, reach = offset + len(window) - HEADER_BYTES + 1, min(reach * 16, _FAR)
+
+
+def _parse(window: bytes, at: int, offset: int) -> Record | None:
+    fields = window[at : at + _FIELDS.size]
+    if window[at + _FIELDS.size : at + HEADER_BYTES] != struct.pack("<I", checksum(fields)):
+        return None
+    _, version, topic, number, step, size, crc = _FIELDS.unpack(fields)
+    if size > MAX_RECORD_BYTES:
+        return None
+    name = topic.rstrip(b"\0").decode("ascii", "replace")
+    return Record(version, name, number, step, size, crc, offset + at + HEADER_BYTES)

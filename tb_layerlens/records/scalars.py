@@ -1,0 +1,62 @@
+"""The `scalars` record: every tensor's statistics at one step, and the step's metrics."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tb_layerlens.records.columns import pack_columns, unpack_columns
+from tb_layerlens.records.format import MAX_SERIES, DamagedError
+from tb_layerlens.records.measurement import Array, Flag, Stats
+
+COUNT_COLUMNS = ("count", "nan", "inf", "zero", "flags")
+VALUE_COLUMNS = ("min", "max", "mean", "std", "example_spread")
+COLUMNS = COUNT_COLUMNS + VALUE_COLUMNS
+
+
+@dataclass(frozen=True)
+class Scalars:
+    columns: Mapping[str, Array]
+    """`id` and `COLUMNS` have a row for each tensor."""
+
+    def stats(self, series: int) -> Stats | None:
+        rows = np.flatnonzero(self.columns["id"] == np.int64(series))
+        if not len(rows):
+            return None
+        count, nan, inf, zero, flags = (int(self.columns[c][rows[0]]) for c in COUNT_COLUMNS)
+        low, high, mean, std, spread = (float(self.columns[c][rows[0]]) for c in VALUE_COLUMNS)
+        return Stats(count, nan, inf, zero, low, high, mean, std, Flag(flags), spread)
+
+    def metrics(self) -> dict[str, float]:
+        try:
+            names = map(str, json.loads(self.columns["metric_names"].tobytes()))
+            return dict(zip(names, map(float, self.columns["metrics"].tolist()), strict=True))
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise DamagedError("its metrics do not match their names") from error
+
+
+def pack_scalars(stats: Mapping[int, Stats], metrics: Mapping[str, float]) -> bytes:
+    """`stats` is keyed by the series' ids in the catalog."""
+    columns = {"id": np.array(list(stats), np.int64)}
+    for name in COLUMNS:
+        dtype = np.int64 if name in COUNT_COLUMNS else np.float64
+        columns[name] = np.array([getattr(one, name) for one in stats.values()], dtype)
+    with np.errstate(over="ignore"):  # An estimate has no use for more digits.
+        columns["example_spread"] = columns["example_spread"].astype(np.float32)
+    columns["metric_names"] = np.frombuffer(json.dumps(list(metrics)).encode(), np.uint8)
+    columns["metrics"] = np.array(list(metrics.values()), np.float64)
+    return pack_columns(columns)
+
+
+def unpack_scalars(payload: bytes) -> Scalars:
+    columns = unpack_columns(payload)
+    try:
+        ids = columns["id"]
+        whole = all(len(columns[name]) == len(ids) for name in COLUMNS)
+        unsigned = all(columns[name].dtype.kind in "ui" for name in ("id", *COUNT_COLUMNS))
+    except KeyError as error:
+        raise DamagedError(f"it lacks the column {error}") from error
+    if not (whole and unsigned) or (len(ids) and not 0 <= ids.min() <= ids.max() < MAX_SERIES):
+        raise DamagedError("its columns do not match")
+    return Scalars(columns)
