@@ -1,0 +1,1 @@
+"""The TensorBoard plugin. TensorBoard imports `loader` on every start: keep this empty."""

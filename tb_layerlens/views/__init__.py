@@ -1,0 +1,1 @@
+"""What each view of the tab needs, as plain data."""
