@@ -1,0 +1,138 @@
+"""Finds the graphs that other tools left in a directory."""
+
+import contextlib
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from tb_layerlens import storage
+from tb_layerlens.graphs import formats
+from tb_layerlens.graphs.limits import MAX_GRAPH_BYTES, GraphError, check_limit
+from tb_layerlens.records import format as log_format
+from tb_layerlens.records.framing import frames
+
+MAX_FOLDERS: Final = 10_000
+MAX_GRAPHS_PER_FILE: Final = 100
+_MAX_FOLDER_DEPTH: Final = 12
+
+
+@dataclass(frozen=True)
+class GraphFile:
+    path: str
+    """Below the directory that was searched, with forward slashes."""
+    kind: str
+    """`saved_model`, `meta`, `graph_def` or `trace`."""
+    location: str
+    stamp: object = None
+    offset: int = 0
+    """Of the event."""
+    tag: str = ""
+    step: int | None = None
+
+    def graph_defs(self) -> list[Any]:
+        with storage.reading(self.location) as file:
+            if self.kind in ("graph_def", "trace"):
+                record, _ = next(frames(file, self.offset), (b"", 0))
+                for graph in formats.event_graphs(record):
+                    if graph.tag == self.tag:
+                        return graph.graph_defs()
+                raise GraphError(f"{self.path} has changed, and no longer holds this graph.")
+            check_limit(file.size, MAX_GRAPH_BYTES, "bytes")
+            read = (
+                formats.meta_graph_defs if self.kind == "meta" else formats.saved_model_graph_defs
+            )
+            return read(file.read_at(0, file.size), self.path)
+
+
+@dataclass
+class _Progress:
+    """How far an event file has been searched."""
+
+    head: bytes = b""
+    offset: int = 0
+    finished: storage.Entry | None = None
+    graphs: list[GraphFile] = field(default_factory=list)
+
+
+class GraphFinder:
+    """Reads each event once, so that searching again during training costs only what is new."""
+
+    def __init__(self, root: str) -> None:
+        self._root = storage.locate(root)
+        self._progress: dict[str, _Progress] = {}
+
+    def search(self, seconds: float) -> tuple[list[GraphFile], bool]:
+        """The graphs, and whether that is all; if `seconds` ran out, the next search goes on."""
+        files = list(_files(self._root))
+        deadline = time.monotonic() + seconds
+        earlier, self._progress = self._progress, {}
+        graphs, is_complete = [], True
+        for path, location, entry in files:
+            if entry.name == "saved_model.pb" or entry.name.endswith(".meta"):
+                kind = "meta" if entry.name.endswith(".meta") else "saved_model"
+                graphs.append(GraphFile(path, kind, location, entry.stamp))
+            elif "tfevents" in entry.name and not _is_ours(path):
+                progress = self._progress[path] = earlier.get(path) or _Progress()
+                if progress.finished != entry:
+                    if time.monotonic() > deadline or not _go_on(
+                        progress, path, location, deadline
+                    ):
+                        is_complete = False
+                    else:
+                        progress.finished = entry
+                graphs += progress.graphs
+        return graphs, is_complete
+
+
+def _go_on(progress: _Progress, path: str, location: str, deadline: float) -> bool:
+    with contextlib.suppress(OSError), storage.reading(location) as file:
+        head = file.read_at(0, 32)  # Holds the time of the first event.
+        if head != progress.head or file.size < progress.offset:
+            progress.head, progress.offset, progress.graphs = head, 0, []
+        for record, end in frames(file, progress.offset):
+            for graph in formats.event_graphs(record):
+                kind = "trace" if graph.tag not in ("", "meta") else "graph_def"
+                progress.graphs.append(
+                    GraphFile(path, kind, location, head, progress.offset, graph.tag, graph.step)
+                )
+                del progress.graphs[1 : 1 - MAX_GRAPHS_PER_FILE]  # The first and the newest stay.
+            progress.offset = end
+            if time.monotonic() > deadline:
+                return False
+    return True
+
+
+def _is_ours(path: str) -> bool:
+    folders = [
+        name for name in path.split("/")[:-1] if not name.startswith(log_format.WORKER_PREFIX)
+    ]
+    return folders[-1:] == [log_format.FOLDER]
+
+
+def _files(root: str) -> Iterator[tuple[str, str, storage.Entry]]:
+    pending: deque[tuple[str, ...]] = deque([()])
+    seen = set()
+    for _ in range(MAX_FOLDERS):
+        if not pending:
+            return
+        folder = pending.popleft()
+        try:
+            entries = storage.list_folder(storage.join(root, *folder))
+        except OSError:
+            continue
+        for entry in entries:
+            names = (*folder, entry.name)
+            if not entry.is_folder:
+                yield "/".join(names), storage.join(root, *names), entry
+            elif len(names) <= _MAX_FOLDER_DEPTH and not entry.name.startswith("."):
+                identity = (
+                    names
+                    if storage.is_remote(root)
+                    else os.path.realpath(storage.join(root, *names))
+                )
+                if identity not in seen:  # A link can lead back up.
+                    seen.add(identity)
+                    pending.append(names)

@@ -1,0 +1,158 @@
+"""The diagram of a graph's ops: all of them, or those of one layer."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, Final
+
+from tb_layerlens.graphs import op_text
+from tb_layerlens.graphs.copies import originals
+from tb_layerlens.graphs.diagram import GROUP, Box, Diagram, Link, Nest
+from tb_layerlens.graphs.grouping import subdivide
+from tb_layerlens.graphs.limits import GraphError
+from tb_layerlens.graphs.ops import Output, expand, scopes_of
+from tb_layerlens.graphs.parts import FORWARD, GRADIENT, OPTIMIZER, split
+
+_MOST_OPS_UNGROUPED: Final = 3
+_MOST_LISTED_INPUTS: Final = 100
+_BODY_KINDS: Final = {"body": "loop body", "condition": "loop condition"}
+
+
+class OpMap:
+    """A graph's ops, each with its place among the parts and name scopes."""
+
+    def __init__(self, graph_defs: Sequence[Any]) -> None:
+        graph = expand(graph_defs)
+        if not graph.ops:
+            raise GraphError(
+                "This trace is empty: no tf.function ran while it was recorded. Call one between "
+                "tf.summary.trace_on() and trace_export()."
+            )
+        self.ops = graph.ops
+        self._bodies = graph.bodies
+        self._parts = split(self.ops)
+        self._is_training = GRADIENT in self._parts.part
+        self._has_many_calls = len({op.call for op in self.ops} - {""}) > 1
+        self._places = [self._place(index) for index in range(len(self.ops))]
+        self._originals = originals(self.ops, self._places)
+
+    def diagram(self, chosen: Collection[int] | None = None) -> Diagram:
+        """Constants are left to the details of the op that reads them."""
+        read = {source.op for op in self.ops for source in op.inputs}
+        drawn = [
+            index
+            for index in (range(len(self.ops)) if chosen is None else sorted(chosen))
+            if self.ops[index].type != "Const" or index not in read
+        ]
+        copies = Counter(self._originals[index] for index in drawn)
+        nest = Nest()
+        if self._is_training:
+            for part in (FORWARD, GRADIENT, OPTIMIZER):
+                nest.group([part]).detail = "part"
+        boxes = {index: self._box(index, count, nest) for index, count in copies.items()}
+        for path, group in nest.groups.items():
+            if path[self._is_training or self._has_many_calls :] in self._bodies or (
+                path in self._bodies
+            ):
+                group.detail = _BODY_KINDS.get(path[-1], "branch")
+        nest.root.children = [b for b in nest.root.children if b.children or b.role != GROUP]
+        _tidy(nest.root)
+        links = self._links(drawn, boxes)
+        subdivide(nest.root, links, of_layers=False)
+        return Diagram(nest.root, links)
+
+    def of_layer(self, scopes: Collection[str], weights: Collection[str]) -> set[int]:
+        """The ops in a layer's name scopes, their gradients, and its weights with their updates."""
+        prefixes = {scopes_of(f"{scope.strip('/')}/") for scope in scopes if scope}
+        chosen = set()
+        for index, op in enumerate(self.ops):
+            if op.variable in weights or self._parts.weight.get(index) in weights:
+                chosen.add(index)
+            elif self._parts.part[index] != OPTIMIZER and op.variable is None:
+                paths = (op.scope, scopes_of(op.name))
+                if any(path[: len(prefix)] == prefix for path in paths for prefix in prefixes):
+                    chosen.add(index)
+        return chosen
+
+    def describe(self, index: int) -> dict[str, Any]:
+        op = self.ops[index]
+        return {
+            "name": op.name,
+            "type": op.type,
+            "device": op.node.device,
+            "attributes": op_text.attributes(op.node),
+            "inputs": [self._input(source) for source in op.inputs[:_MOST_LISTED_INPUTS]],
+            "after": [self.ops[other].name for other in op.controls[:_MOST_LISTED_INPUTS]],
+            "outputs": op_text.output_shapes(op.node)[:_MOST_LISTED_INPUTS],
+        }
+
+    def _input(self, source: Output) -> dict[str, Any]:
+        op = self.ops[source.op]
+        value = op_text.attributes(op.node).get("value") if op.type == "Const" else None
+        return {
+            "op": self._originals[source.op],
+            "name": op.variable or op.name,
+            "shape": self._shape(source),
+            "value": value,
+        }
+
+    def _place(self, index: int) -> tuple[str, ...]:
+        op, part = self.ops[index], self._parts.part[index]
+        if index in self._parts.weight:
+            return (part, *self._parts.weight[index].split("/"))
+        if self._is_training and op.type == "EmptyTensorList" and "while" in op.scope:
+            return (part, *op.scope[: op.scope.index("while") + 1], "kept for the gradient")
+        if self._is_training:
+            return (part, *op.scope)
+        if self._has_many_calls and op.call:
+            return (re.sub(r"^__inference_+|_+\d+$", "", op.call) + "()", *op.scope)
+        if self._has_many_calls and op.type != "Placeholder":
+            return ("variables and set-up", *op.scope)
+        return op.scope
+
+    def _box(self, index: int, copies: int, nest: Nest) -> Box:
+        op = self.ops[index]
+        label = op.name.rpartition("/")[2]
+        place = self._places[index]
+        box = Box("/".join((*place, label)), label, "op", op.type, op=index, copies=copies)
+        if op.variable is not None:
+            box.role, box.label, box.detail = "variable", op.variable or label, "variable"
+        elif op.type in ("Placeholder", "_Arg"):
+            box.role = "input"
+        nest.group(place).children.append(box)
+        return box
+
+    def _links(self, drawn: Sequence[int], boxes: dict[int, Box]) -> list[Link]:
+        links: dict[tuple[Box, Box], Link] = {}
+        for index in drawn:
+            op, target = self.ops[index], boxes[self._originals[index]]
+            for source in (*op.inputs, *op.controls):
+                is_control = isinstance(source, int)
+                box = boxes.get(self._originals[source if isinstance(source, int) else source.op])
+                if box is not None and box is not target and (box, target) not in links:
+                    shape = "" if isinstance(source, int) else self._shape(source)
+                    links[box, target] = Link(box, target, shape, is_control)
+        return list(links.values())
+
+    def _shape(self, source: Output) -> str:
+        op = self.ops[source.op]
+        shapes = [] if op.variable else op_text.output_shapes(op.node)
+        port = 0 if len(shapes) == 1 else source.port
+        return shapes[port] if port is not None and port < len(shapes) else ""
+
+
+def _tidy(group: Box) -> None:
+    """Dissolves name scopes that would cost a click and show next to nothing."""
+    members: list[Box] = []
+    for child in group.children:
+        _tidy(child)
+        inner = child.children
+        is_small = len(inner) <= _MOST_OPS_UNGROUPED and all(b.role != GROUP for b in inner)
+        if child.role != GROUP or child.detail or not (is_small or len(inner) == 1):
+            members.append(child)
+            continue
+        for box in inner:
+            if box.role != "variable":
+                box.label = f"{child.label}/{box.label}"
+        members += inner
+    group.children = members
