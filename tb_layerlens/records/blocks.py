@@ -63,7 +63,7 @@ def _histograms_at(columns: Mapping[str, Array], row: int) -> Histograms:
     counts = (columns["counts_high"][part].astype(np.int64) << 8) | columns["counts_low"][part]
     low, high, *integers = (columns[name][row] for name in _HISTOGRAM_FIELDS)
     exponent, first_cut, zeros, first_octave = map(int, integers)
-    on_the_grid = LOWEST_OCTAVE <= min(exponent, first_octave)
+    on_the_grid = min(exponent, first_octave) >= LOWEST_OCTAVE
     if len(counts) != bins + octaves or not on_the_grid or first_octave + octaves > 1024:
         raise ValueError("impossible bins")
     if exponent + (abs(first_cut) + bins).bit_length() > 1026:

@@ -1,5 +1,7 @@
 """The constants of the log format, which docs/format.md describes."""
 
+import re
+
 from tb_layerlens.errors import LayerLensError
 
 VERSION = 1
@@ -38,3 +40,14 @@ MAX_STEP = 2**53  # What a browser can count exactly.
 
 class DamagedError(LayerLensError):
     """Bytes that are not what a writer wrote."""
+
+
+def event_file_name(started: float, attempt: int, token: str) -> str:
+    return f"{EVENT_FILE_PREFIX}{int(started)}.{PLUGIN_NAME}.{attempt}.{token}"
+
+
+# In a bucket a segment number follows.
+EVENT_FILE = re.compile(
+    rf"(?P<stem>{re.escape(EVENT_FILE_PREFIX)}(?P<started>\d+)\.{PLUGIN_NAME}"
+    r"\.(?P<attempt>\d+)\.[0-9a-f]+)(\.\d+)?"
+)

@@ -113,7 +113,8 @@ def _at_one_sampling_rate(parts: Sequence[Histograms], stats: Sequence[Stats]) -
     ]
 
     def thin(counts: Array, rate: float) -> Array:
-        return np.diff(np.rint(counts.cumsum() * min(rates) / rate), prepend=0).astype(np.int64)
+        below = np.rint(counts.cumsum() * min(rates) / rate)
+        return np.asarray(np.diff(below, prepend=0), np.int64)
 
     thinned = []
     for part, rate in zip(parts, rates, strict=True):

@@ -1,5 +1,6 @@
 """The `scalars` record: every tensor's statistics at one step, and the step's metrics."""
 
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ COLUMNS = COUNT_COLUMNS + VALUE_COLUMNS
 class Scalars:
     columns: Mapping[str, Array]
     """`id` and `COLUMNS` have a row for each tensor."""
+    metrics: Mapping[str, float]
 
     def stats(self, series: int) -> Stats | None:
         rows = np.flatnonzero(self.columns["id"] == np.int64(series))
@@ -27,13 +29,6 @@ class Scalars:
         count, nan, inf, zero, flags = (int(self.columns[c][rows[0]]) for c in COUNT_COLUMNS)
         low, high, mean, std, spread = (float(self.columns[c][rows[0]]) for c in VALUE_COLUMNS)
         return Stats(count, nan, inf, zero, low, high, mean, std, Flag(flags), spread)
-
-    def metrics(self) -> dict[str, float]:
-        try:
-            names = map(str, json.loads(self.columns["metric_names"].tobytes()))
-            return dict(zip(names, map(float, self.columns["metrics"].tolist()), strict=True))
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
-            raise DamagedError("its metrics do not match their names") from error
 
 
 def pack_scalars(stats: Mapping[int, Stats], metrics: Mapping[str, float]) -> bytes:
@@ -54,9 +49,18 @@ def unpack_scalars(payload: bytes) -> Scalars:
     try:
         ids = columns["id"]
         whole = all(len(columns[name]) == len(ids) for name in COLUMNS)
-        unsigned = all(columns[name].dtype.kind in "ui" for name in ("id", *COUNT_COLUMNS))
+        integral = all(columns[name].dtype.kind in "ui" for name in ("id", *COUNT_COLUMNS))
     except KeyError as error:
         raise DamagedError(f"it lacks the column {error}") from error
-    if not (whole and unsigned) or (len(ids) and not 0 <= ids.min() <= ids.max() < MAX_SERIES):
+    if not (whole and integral) or (len(ids) and not 0 <= ids.min() <= ids.max() < MAX_SERIES):
         raise DamagedError("its columns do not match")
-    return Scalars(columns)
+    try:
+        names = _metric_names(columns["metric_names"].tobytes())
+        return Scalars(columns, dict(zip(names, columns["metrics"].tolist(), strict=True)))
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise DamagedError("its metrics do not match their names") from error
+
+
+@functools.lru_cache(maxsize=16)
+def _metric_names(text: bytes) -> tuple[str, ...]:
+    return tuple(map(str, json.loads(text)))

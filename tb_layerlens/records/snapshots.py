@@ -118,7 +118,7 @@ def open_safetensors(location: str) -> tuple[dict[str, StoredTensor], dict[str, 
         length = struct.unpack("<Q", prefix)[0] if len(prefix) == 8 else file.size
         if length > MAX_HEADER_BYTES:
             raise DamagedError(
-                f"{location} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}."
+                f"{location} has a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}."
             )
         if 8 + length > file.size:
             raise DamagedError(f"{location} is cut short within its header.")

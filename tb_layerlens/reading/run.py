@@ -1,0 +1,158 @@
+"""`read`, `runs` and the `Run` that they give."""
+
+import operator
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from tb_layerlens import storage
+from tb_layerlens.errors import LayerLensError, NotLoggedError, listing
+from tb_layerlens.reading.attempts import Attempt
+from tb_layerlens.reading.data import RunData
+from tb_layerlens.reading.discovery import find_runs
+from tb_layerlens.reading.index import RunIndex
+from tb_layerlens.records.measurement import Array, Stats
+from tb_layerlens.records.names import KINDS, Key
+from tb_layerlens.records.structure import Layer
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The innermost layers' calls, the inputs and the losses, and the data flow between them."""
+
+    nodes: list[str]
+    edges: list[tuple[str, str]]
+
+
+class Run:
+    """One attempt of a run, with the steps it inherits, as it was when first looked at.
+
+    Asking for what was not logged raises `NotLoggedError`, a `KeyError` that says what was.
+    """
+
+    def __init__(self, location: str, attempt: int | None = None) -> None:
+        self._location = location
+        self._attempt = attempt
+
+    @cached_property
+    def _data(self) -> RunData:
+        return RunIndex(self._location).view(self._attempt)
+
+    @property
+    def steps(self) -> list[int]:
+        """The logged steps, ascending."""
+        return list(self._data.steps)
+
+    @property
+    def snapshot_steps(self) -> list[int]:
+        """The steps at which `tensor` answers. The last may be the end of training."""
+        return list(self._data.snapshots)
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Every start of training into the directory, oldest first."""
+        return list(self._data.attempts)
+
+    @property
+    def problems(self) -> list[str]:
+        """Sentences on what is missing, or was found damaged so far."""
+        return self._data.problems
+
+    def names(self, kind: str) -> list[str]:
+        """The names logged with `kind`, in execution order."""
+        if kind not in KINDS:
+            raise self._data.not_logged(Key("", kind), 0)
+        return self._data.names(kind)
+
+    def stats(self, name: str, kind: str, step: int) -> Stats:
+        """`count`, `nan`, `inf`, `zero`, `min`, `max`, `mean`, `std`, `norm` and `flags`."""
+        return self._data.stats(name, kind, step)
+
+    def histogram(
+        self, name: str, kind: str, step: int, scale: Literal["value", "magnitude"] = "value"
+    ) -> tuple[Array, Array]:
+        """Counts and edges, as `np.histogram` gives them, of the finite values or their sizes."""
+        if scale not in ("value", "magnitude"):
+            raise ValueError(f"Unknown scale {scale!r}. Use 'value' or 'magnitude'.")
+        (found,) = self._data.histograms(name, kind, [step])
+        if found is None:
+            raise self._data.not_logged(Key(name, kind), step)
+        return found.by_value() if scale == "value" else found.by_magnitude()
+
+    def tensor(self, name: str, kind: str, step: int) -> Array:
+        """A whole weight, or the first examples of an activation or its gradient."""
+        return self._data.open_tensor(name, kind, step).read()
+
+    def metrics(self, step: int) -> dict[str, float]:
+        """The loss of the step's batch, and the metrics that the step returned."""
+        if step not in self._data.steps:
+            raise NotLoggedError(f"Step {step!r} is not logged. Steps: {listing(self.steps)}.")
+        return {name: float(values[0]) for name, (_, values) in self._data.metrics([step]).items()}
+
+    def layer(self, name_or_index: str | int) -> Layer:
+        """A layer's class, config, weights and calls. Indexes count in execution order."""
+        layers = self._data.structure.layers or [
+            Layer(name, "") for name in dict.fromkeys(s.layer for s in self._data.series.values())
+        ]
+        if isinstance(name_or_index, str):
+            for layer in layers:
+                aliases = (name for call in layer.calls for name in (call.name, *call.outputs))
+                if name_or_index in (layer.name, *aliases):
+                    return layer
+        elif -len(layers) <= operator.index(name_or_index) < len(layers):
+            return layers[name_or_index]
+        known = listing([layer.name for layer in layers])
+        raise NotLoggedError(f"There is no layer {name_or_index!r}. Layers: {known}.")
+
+    def graph(self) -> Graph:
+        """The layers as they were traced."""
+        structure = self._data.structure
+        edges = dict.fromkeys((edge.source, edge.target) for edge in structure.edges)
+        return Graph([node.name for node in structure.nodes], list(edges))
+
+    def __repr__(self) -> str:
+        return f"<LayerLens run at {self._location!r}>"
+
+
+def runs(root: storage.PathLike) -> dict[str, Run]:
+    """The runs under a folder, by their paths within it; `root` itself is `.`.
+
+    for name, run in ll.runs("logs").items():
+        print(name, run.steps[-1])
+    """
+    location = storage.locate(root)
+    if not storage.is_remote(location) and not os.path.isdir(location):
+        raise FileNotFoundError(f"There is no folder {os.fspath(root)!r}.")
+    return {name: Run(folder) for name, folder in find_runs(location).items()}
+
+
+def read(log_dir: storage.PathLike, attempt: int | None = None) -> Run:
+    """Opens one run: every step, with no sampling and no TensorFlow.
+
+        run = ll.read("logs/run1")
+        run.stats("dense", "activation", run.steps[-1]).std
+
+    Args:
+        log_dir: The folder that was logged to, or one with only that run under it.
+        attempt: An index into `run.attempts`; by default the newest.
+    """
+    found = runs(log_dir)
+    if not found:
+        raise LayerLensError(
+            f"There are no LayerLens logs in {os.fspath(log_dir)!r}. "
+            "Pass the folder that was given to LayerLens, watch or Writer."
+        )
+    if len(found) > 1 and "." not in found:
+        raise LayerLensError(
+            f"{os.fspath(log_dir)!r} holds several runs: {listing(list(found), 30)}. "
+            "Pass one of these folders, or use runs()."
+        )
+    run = Run((found.get(".") or next(iter(found.values())))._location, attempt)
+    data_of(run)  # So that it is read now, and errors are raised here.
+    return run
+
+
+def data_of(run: Run) -> RunData:
+    """The queries behind a public `Run`, for the rest of the package."""
+    return run._data

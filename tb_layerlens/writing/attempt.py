@@ -1,0 +1,157 @@
+"""One attempt's files. Everything here runs on the writing thread."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from tb_layerlens import __version__, storage
+from tb_layerlens.errors import LayerLensError
+from tb_layerlens.records import format
+from tb_layerlens.records.blocks import pack_histograms, pack_units
+from tb_layerlens.records.catalog import Series, catalog_to_json, weave
+from tb_layerlens.records.documents import pack_document
+from tb_layerlens.records.measurement import Absence
+from tb_layerlens.records.names import Key
+from tb_layerlens.records.scalars import pack_scalars
+from tb_layerlens.records.step import Document, StepRecord
+from tb_layerlens.records.structure import Structure
+from tb_layerlens.writing.event_file import EventFile
+from tb_layerlens.writing.snapshot_files import SnapshotFiles
+
+_REPEAT_GROWTH = 4
+
+
+class Start(NamedTuple):
+    step: int | None
+    """None: the lowest step that gets logged."""
+    worker: int = 0
+
+
+class Entry(NamedTuple):
+    record: StepRecord
+    keep_room: bool = False
+    """Whether a snapshot must leave room for the final weights."""
+    last: bool = False
+
+
+class AttemptFiles:
+    def __init__(self, location: str, start: Start, snapshot_budget: int) -> None:
+        folder = storage.join(location, format.FOLDER)
+        if start.worker:
+            folder = storage.join(folder, f"{format.WORKER_PREFIX}{start.worker}")
+        names = (format.EVENT_FILE.fullmatch(e.name) for e in storage.list_folder(folder))
+        number = max((int(name["attempt"]) + 1 for name in names if name), default=0)
+        token, started = secrets.token_hex(4), time.time()
+        name = format.event_file_name(started, number, token)
+        self._events = EventFile(storage.join(folder, name))
+        self._snapshots = SnapshotFiles(folder, token, snapshot_budget)
+
+        self._catalog: dict[Key, tuple[int, Series]] = {}
+        self._absences: dict[Key, tuple[Absence, int]] = {}
+        self._structure: Structure | None = None
+        manifest = {
+            "version": format.VERSION,
+            "writer": f"tb-layerlens {__version__}",
+            "attempt": number,
+            "started": started,
+            "start_step": start.step,
+            "worker": start.worker,
+        }
+        self._states = {format.MANIFEST: pack_document(manifest)}
+        self._unwritten = {format.MANIFEST}
+        self._steps = 0
+        self._repeat_at = 2
+
+    def write(self, entries: Sequence[Entry]) -> None:
+        by_step = [(step, list(run)) for step, run in groupby(entries, lambda e: e.record.step)]
+        try:
+            for step, parts in by_step:
+                self._add_step(step, [part.record for part in parts])
+            self._events.commit()  # Before the snapshots, which can take a while.
+            try:
+                for step, parts in by_step:
+                    tensors = {k: v for part in parts for k, v in part.record.snapshot.items()}
+                    if tensors:
+                        keep_room = all(part.keep_room for part in parts)
+                        self._add_documents(step, self._snapshots.write(step, tensors, keep_room))
+            finally:
+                if entries[-1].last:
+                    self._unwritten.update(self._states)
+                    self._add_states(entries[-1].record.step)
+                self._events.commit()
+        except Exception:
+            self._unwritten.update(self._states)  # The disk may have room again later.
+            raise
+
+    def _add_step(self, step: int, records: Sequence[StepRecord]) -> None:
+        measurements = [pair for record in records for pair in record.measurements]
+        self._note_series([series for series, _ in measurements])
+        for record in records:
+            self._note_absences(record)
+            if record.structure is not None and record.structure != self._structure:
+                self._structure = record.structure
+                self._set_state(format.STRUCTURE, record.structure.to_json())
+        self._steps += bool(measurements)
+        if self._steps >= self._repeat_at:
+            self._repeat_at *= _REPEAT_GROWTH
+            self._unwritten.update(self._states)
+        self._add_states(step)
+
+        metrics = {name: value for record in records for name, value in record.metrics.items()}
+        by_id = {self._catalog[series.key][0]: found for series, found in measurements}
+        if by_id:
+            histograms = {number: found.histograms for number, found in by_id.items()}
+            self._events.add(format.HISTOGRAMS, step, pack_histograms(histograms))
+        if units := {number: found.units for number, found in by_id.items() if found.units}:
+            self._events.add(format.UNITS, step, pack_units(units))
+        if by_id or metrics:  # Last: once a reader sees the step, all of it is there.
+            stats = {number: found.stats for number, found in by_id.items()}
+            self._events.add(format.SCALARS, step, pack_scalars(stats, metrics))
+        for record in records:
+            self._add_documents(step, record.documents)
+
+    def _note_series(self, seen: Sequence[Series]) -> None:
+        known = dict(self._catalog)
+        for series in seen:
+            if series.key not in known:
+                known[series.key] = (len(known), series)
+        if len(known) > format.MAX_SERIES:
+            raise LayerLensError(
+                f"{len(known):,} tensors are over the limit of {format.MAX_SERIES:,} for a run. "
+                "Choose fewer with layers=."
+            )
+        if len(known) > len(self._catalog):
+            order = weave(list(self._catalog), (series.key for series in seen))
+            self._catalog = {key: known[key] for key in order}
+            self._set_state(format.CATALOG, catalog_to_json(self._catalog.values()))
+
+    def _note_absences(self, record: StepRecord) -> None:
+        first_seen = {key: (why, record.step) for key, why in record.absences.items()}
+        absences = {
+            key: entry
+            for key, entry in (first_seen | self._absences).items()
+            if key not in self._catalog
+        }
+        if absences != self._absences:
+            self._absences = absences
+            listed = [
+                {**key._asdict(), **why._asdict(), "step": step}
+                for key, (why, step) in absences.items()
+            ]
+            self._set_state(format.ABSENCES, {"absences": listed})
+
+    def _set_state(self, topic: str, body: dict[str, Any]) -> None:
+        self._states[topic] = pack_document(body)
+        self._unwritten.add(topic)
+
+    def _add_states(self, step: int) -> None:
+        for topic, payload in self._states.items():
+            if topic in self._unwritten:
+                self._events.add(topic, step, payload)
+        self._unwritten.clear()
+
+    def _add_documents(self, step: int, documents: Sequence[Document]) -> None:
+        for topic, body, attachment in documents:
+            self._events.add(topic, step, pack_document(body, attachment))
