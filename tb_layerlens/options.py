@@ -40,7 +40,7 @@ def checked_options(
     every: Every = None,
     layers: LayerFilter = None,
     examples: int = DEFAULT_EXAMPLES,
-    max_snapshot_bytes: int = DEFAULT_SNAPSHOT_BYTES,
+    max_snapshot_bytes: float = DEFAULT_SNAPSHOT_BYTES,
     trace_nan: bool = True,
     initial_step: int | None = None,
     strict: bool = False,

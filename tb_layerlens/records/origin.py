@@ -1,0 +1,70 @@
+"""Where the first NaN or infinity of a training came from."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Final
+
+from tb_layerlens.errors import listing
+
+INPUT: Final = "input"
+WEIGHTS: Final = "weights"
+FORWARD: Final = "forward"
+LOSS: Final = "loss"
+BACKWARD: Final = "backward"
+UPDATE: Final = "update"
+UNKNOWN: Final = "unknown"
+
+
+@dataclass(frozen=True)
+class Origin:
+    stage: str
+    """One of the constants above. `WEIGHTS`: the step already began with such a weight."""
+    first_step: int
+    last_step: int
+    """Equal to `first_step`, unless only a range could be established."""
+    value: str = "NaN"
+    """`NaN` or `Inf`."""
+    layer: str | None = None
+    name: str | None = None
+    """The tensor that shows it: an input, an activation or a weight."""
+    kind: str | None = None
+    """That tensor's kind, if it is a logged one."""
+    examples: tuple[int, ...] = ()
+    """For `INPUT`, their places in the batch."""
+    why_unknown: str = ""
+
+    def sentence(self) -> str:
+        when = f"step {self.first_step}"
+        if self.first_step != self.last_step:
+            when = f"between steps {self.first_step} and {self.last_step}"
+        if self.stage == UNKNOWN:
+            at = when if self.first_step != self.last_step else f"at {when}"
+            return f"{self.value} first appeared {at}; its origin is unknown: {self.why_unknown}."
+        examples = f" (examples {listing(self.examples)} of the batch)" if self.examples else ""
+        where = {
+            INPUT: f"was already in the input {self.name}{examples}",
+            WEIGHTS: f"was already in the weight {self.name}",
+            FORWARD: f"first appeared in {self.layer}, forward pass",
+            LOSS: "first appeared in the loss",
+            BACKWARD: f"first appeared in {self.layer or 'the loss'}, backward pass",
+            UPDATE: f"first appeared in the optimizer's update of {self.name}",
+        }.get(self.stage, "first appeared")
+        return f"{self.value} {where}, {when}."
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "Origin":
+        layer, name, kind = (data[k] and str(data[k]) for k in ("layer", "name", "kind"))
+        return Origin(
+            str(data["stage"]),
+            int(data["first_step"]),
+            int(data["last_step"]),
+            str(data["value"]),
+            layer,
+            name,
+            kind,
+            tuple(map(int, data["examples"])),
+            str(data["why_unknown"]),
+        )
