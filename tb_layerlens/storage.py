@@ -3,9 +3,9 @@
 import contextlib
 import os
 import secrets
-import stat
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from stat import S_ISDIR, S_ISREG
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from tb_layerlens.errors import LayerLensError
 
@@ -47,6 +47,31 @@ def join(location: str, *names: str) -> str:
     return os.path.join(location, *(part for name in names for part in name.split("/")))
 
 
+def parent(location: str) -> str:
+    return location.rpartition("/")[0] if is_remote(location) else os.path.dirname(location)
+
+
+def base_name(location: str) -> str:
+    return location.rpartition("/")[2] if is_remote(location) else os.path.basename(location)
+
+
+def stat(location: str) -> Entry | None:
+    """The file or folder at `location`; None if there is none."""
+    try:
+        if not is_remote(location):
+            return _local_entry(base_name(location), os.stat(location))
+        filesystem, path = _remote(location)
+        filesystem.invalidate_cache(path)
+        return _remote_entry(filesystem.info(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def is_folder(location: str) -> bool:
+    entry = stat(location)
+    return entry is not None and entry.is_folder
+
+
 def list_folder(location: str) -> list[Entry]:
     """By name; empty if there is no such folder."""
     try:
@@ -54,6 +79,15 @@ def list_folder(location: str) -> list[Entry]:
         return sorted(entries, key=lambda entry: entry.name)
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def open_file(location: str) -> BinaryIO:
+    """A seekable file, for libraries that want one. The caller closes it."""
+    if not is_remote(location):
+        return open(location, "rb")
+    filesystem, path = _remote(location)
+    file: BinaryIO = filesystem.open(path, "rb", block_size=2**18)
+    return file
 
 
 @contextlib.contextmanager
@@ -122,20 +156,28 @@ def _list_local(location: str) -> Iterator[Entry]:
                 info = item.stat()
             except OSError:  # Deleted meanwhile, or a broken link.
                 continue
-            is_folder = stat.S_ISDIR(info.st_mode)
-            if is_folder or stat.S_ISREG(info.st_mode):
-                yield Entry(item.name, is_folder, info.st_size, (info.st_mtime_ns, info.st_ino))
+            if entry := _local_entry(item.name, info):
+                yield entry
+
+
+def _local_entry(name: str, info: os.stat_result) -> Entry | None:
+    if not (S_ISDIR(info.st_mode) or S_ISREG(info.st_mode)):
+        return None  # Reading a pipe or a device might never end.
+    return Entry(name, S_ISDIR(info.st_mode), info.st_size, (info.st_mtime_ns, info.st_ino))
 
 
 def _list_remote(location: str) -> Iterator[Entry]:
     filesystem, path = _remote(location)
     filesystem.invalidate_cache(path)
     for info in filesystem.ls(path, detail=True):
-        full_name = info["name"].rstrip("/")
-        if full_name != path.rstrip("/"):
-            stamp = info.get("ETag") or info.get("etag") or info.get("created")
-            is_folder = info["type"] == "directory"
-            yield Entry(full_name.rpartition("/")[2], is_folder, info.get("size") or 0, stamp)
+        if info["name"].rstrip("/") != path.rstrip("/"):
+            yield _remote_entry(info)
+
+
+def _remote_entry(info: dict[str, Any]) -> Entry:
+    name = info["name"].rstrip("/").rpartition("/")[2]
+    stamp = info.get("ETag") or info.get("etag") or info.get("created")
+    return Entry(name, info["type"] == "directory", info.get("size") or 0, stamp)
 
 
 def _remote(location: str) -> tuple[Any, str]:
