@@ -52,3 +52,10 @@ export function formatShape(shape: Shape): string {
 export function plural(count: number, noun: string): string {
   return `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
 }
+
+/** "step 5", or "steps 5–8". */
+export function formatSteps(first: number, last: number): string {
+  return first === last
+    ? `step ${formatCount(first)}`
+    : `steps ${formatCount(first)}–${formatCount(last)}`;
+}

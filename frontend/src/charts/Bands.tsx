@@ -1,0 +1,80 @@
+/** Percentiles over time, as nested bands around the median. */
+import { useCallback, useMemo } from "preact/hooks";
+import { valueAxis } from "../lib/axis";
+import { type Distribution, quantile, sharedRange } from "../lib/distribution";
+import { formatNumber, formatSteps } from "../lib/format";
+import { type Fact, Facts } from "./Facts";
+import { apartFacts, closest, type HistoryProps, isBroken, valueTitle } from "./history";
+import { markNonFinite, type Point, strokeLine, trace } from "./lines";
+import { clamp, Plot, type PlotProps } from "./Plot";
+import { StepCursor } from "./StepCursor";
+
+/** The lower edge of each band; the upper one mirrors it. */
+const BANDS = [0, 0.05, 0.25];
+const READOUT = { max: 1, "95%": 0.95, "75%": 0.75, median: 0.5, "25%": 0.25, "5%": 0.05, min: 0 };
+
+export function Bands({ own, other, magnitude, steps, step, palette, onStep, label }: HistoryProps) {
+  const y = useMemo(
+    () => valueAxis(...sharedRange([...own, ...other]), { log: magnitude, vertical: true }),
+    [own, other, magnitude],
+  );
+
+  const paint = useCallback<PlotProps["paint"]>(
+    (context, width, height) => {
+      const line = (all: Distribution[], share: number) =>
+        all.flatMap((one) => {
+          const down = clamp(y.position(quantile(one, share))) * (height - 2) + 1;
+          const across = all.length === 1 ? [-0.4, 0.4] : [0];
+          return across.map((side): Point => [(steps.position(one.step) + side * steps.slot) * width, down]);
+        });
+      const finite = own.filter((one) => one.total > 0);
+      context.fillStyle = palette.first;
+      context.globalAlpha = 0.22;
+      for (const share of BANDS) {
+        context.beginPath();
+        trace(context, [...line(finite, share), ...line(finite, 1 - share).reverse()]);
+        context.fill();
+      }
+      context.globalAlpha = 1;
+      strokeLine(context, line(own, 0.5), palette.first);
+      for (const share of [0.05, 0.5, 0.95]) {
+        context.setLineDash(share === 0.5 ? [] : [3, 4]);
+        strokeLine(context, line(other, share), palette.second, share === 0.5 ? 1.5 : 1);
+      }
+      // An arrowhead says that outliers lie beyond the edge.
+      context.textAlign = "center";
+      context.font = "7px sans-serif";
+      for (const one of magnitude ? [] : finite) {
+        const across = steps.position(one.step) * width;
+        if (y.position(one.max) < -1) context.fillText("▲", across, 7);
+        if (y.position(one.min) > 2) context.fillText("▼", across, height - 1);
+      }
+      const reach = 0.5 / own.length;
+      const spans = own.filter(isBroken).map(({ step: at }) => [
+        (steps.position(at) - reach) * width,
+        (steps.position(at) + reach) * width,
+      ] as const);
+      markNonFinite(context, spans, height, palette.nan);
+    },
+    [own, other, y, steps, palette],
+  );
+
+  const hover = (across: number) => {
+    const one = closest(own, (candidate) => steps.position(candidate.step) - across);
+    if (!one) return null;
+    const shares = one.total > 0 ? Object.entries(READOUT) : [];
+    const facts = shares.map(([name, share]): Fact => {
+      const exact = !magnitude && share % 1 === 0;
+      return [name, `${exact ? "" : "≈ "}${formatNumber(quantile(one, share))}`];
+    });
+    const at = steps.position(one.step);
+    const content = <Facts title={formatSteps(one.step, one.step)} facts={[...facts, ...apartFacts(one)]} />;
+    return { box: { left: at, right: at }, content };
+  };
+
+  return (
+    <Plot label={label} x={steps} y={y} xTitle="step" yTitle={valueTitle(magnitude)} gutter={64} grid="y" paint={paint} hover={hover} onPick={(at) => onStep(steps.stepAt(at))}>
+      <StepCursor steps={steps} step={step} />
+    </Plot>
+  );
+}

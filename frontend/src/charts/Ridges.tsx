@@ -1,0 +1,95 @@
+/** Histograms over time, one behind the other, the newest in front. */
+import { useCallback, useMemo } from "preact/hooks";
+import { type Axis, slotAt, valueAxis } from "../lib/axis";
+import { type Distribution, resample, sharedRange } from "../lib/distribution";
+import { formatNumber, formatShare, formatSteps } from "../lib/format";
+import { type Fact, Facts } from "./Facts";
+import { apartFacts, closest, type HistoryProps, isBroken, valueTitle } from "./history";
+import { type Point, strokeLine, trace } from "./lines";
+import { Overlay, Plot, type PlotProps } from "./Plot";
+
+const CELLS = 56;
+/** A ridge's height, as a share of the chart's. */
+const RISE = 0.22;
+
+export function Ridges({ own, other, magnitude, steps, step, palette, onStep, label }: HistoryProps) {
+  const x = useMemo(
+    () => valueAxis(...sharedRange([...own, ...other]), { log: magnitude }),
+    [own, other, magnitude],
+  );
+  const lower = (position: number) => RISE + (0.99 - RISE) * position;
+  const baseline = (at: number) => lower(steps.position(at));
+  const y = useMemo<Axis>(
+    () => ({
+      ticks: (count) =>
+        steps.ticks(count * (1 - RISE)).map((tick) => ({ ...tick, position: lower(tick.position) })),
+    }),
+    [steps],
+  );
+
+  const paint = useCallback<PlotProps["paint"]>(
+    (context, width, height) => {
+      const outline = (one: Distribution): Point[] => {
+        const shares = resample(one, x, CELLS);
+        const scale = (RISE * (1 - one.zeros / one.total / 2)) / Math.max(...shares);
+        const base = baseline(one.step);
+        const rise = (share: number) => (base - (share * scale || 0)) * height;
+        const tops = shares.map((share, cell): Point => [((cell + 0.5) / CELLS) * width, rise(share)]);
+        return [[0, base * height], ...tops, [width, base * height]];
+      };
+      for (const one of own) {
+        const points = outline(one);
+        context.beginPath();
+        trace(context, points);
+        context.fillStyle = palette.page;
+        context.fill();
+        context.globalAlpha = 0.2 + 0.65 * steps.position(one.step);
+        context.fillStyle = palette.first;
+        context.fill();
+        context.globalAlpha = 1;
+        strokeLine(context, points.slice(1, -1), palette.page, 0.75);
+        const base = baseline(one.step) * height;
+        if (one.zeros > 0 && !magnitude) {
+          const at = Math.min(width - 1, Math.max(1, x.position(0) * width));
+          const top = base - (one.zeros / one.total) * RISE * height;
+          strokeLine(context, [[at, base], [at, top]], palette.muted, 2);
+        }
+        if (isBroken(one)) strokeLine(context, [[0, base], [width, base]], palette.nan, 2);
+      }
+      context.globalAlpha = 0.7;
+      for (const one of other.filter((one) => Math.abs(steps.position(one.step) - 0.5) < 0.5)) {
+        // Its flat tails would rule lines all across the first run.
+        const points = outline(one);
+        const flat = (at: number) => (points[at]?.[1] ?? Number.POSITIVE_INFINITY) > baseline(one.step) * height - 0.5;
+        const raised = points.map(([across, down], at): Point => [
+          across,
+          flat(at - 1) && flat(at) && flat(at + 1) ? Number.NaN : down,
+        ]);
+        strokeLine(context, raised, palette.second, 0.75);
+      }
+    },
+    [own, other, x, steps, palette],
+  );
+
+  const ridgeAt = (down: number) => closest(own, (one) => baseline(one.step) - down);
+  const hover = (across: number, down: number) => {
+    const one = ridgeAt(down);
+    if (!one) return null;
+    const cell = slotAt(across, CELLS);
+    const [left, right, bottom] = [cell / CELLS, (cell + 1) / CELLS, baseline(one.step)];
+    const range = [left, right].map((at) => formatNumber(x.valueAt(at))).join(" to ");
+    const facts: Fact[] = [[range, formatShare(resample(one, x, CELLS)[cell] ?? 0)], ...apartFacts(one)];
+    const content = <Facts title={formatSteps(one.step, one.step)} facts={facts} />;
+    return { box: { left, right, top: bottom, bottom }, content };
+  };
+  const pick = (_: number, down: number) => {
+    const one = ridgeAt(down);
+    if (one) onStep(one.step);
+  };
+
+  return (
+    <Plot label={label} x={x} y={y} xTitle={valueTitle(magnitude)} yTitle="step" gutter={56} yGap={26} grid="x" paint={paint} hover={hover} onPick={pick}>
+      {step !== null && <Overlay box={{ top: baseline(step), bottom: baseline(step) }} kind="cursor" />}
+    </Plot>
+  );
+}

@@ -1,0 +1,19 @@
+import type { StepAxis } from "../lib/axis";
+import { Overlay, type Palette } from "./Plot";
+
+/** What every chart over steps takes. */
+export interface OverSteps {
+  label: string;
+  steps: StepAxis;
+  /** The selected step. */
+  step: number | null;
+  palette: Palette;
+  onStep(step: number): void;
+}
+
+/** A vertical line at a step. */
+export function StepCursor({ steps, step }: Pick<OverSteps, "steps" | "step">) {
+  if (step === null) return null;
+  const at = steps.position(step);
+  return <Overlay box={{ left: at, right: at }} kind="cursor" />;
+}

@@ -1,0 +1,70 @@
+/** One step's histogram as bars, with the compared run's as an outline. */
+import { useCallback, useMemo } from "preact/hooks";
+import { valueAxis } from "../lib/axis";
+import { type Bin, type Distribution, sharedRange } from "../lib/distribution";
+import { formatCount, formatNumber, formatShare } from "../lib/format";
+import { Facts } from "./Facts";
+import { apartFacts } from "./history";
+import { type Point, strokeLine } from "./lines";
+import { clamp, type Palette, Plot, type PlotProps } from "./Plot";
+
+interface Props {
+  label: string;
+  own: Distribution;
+  other?: Distribution | undefined;
+  magnitude: boolean;
+  palette: Palette;
+  gutter: number;
+}
+
+const NARROWEST_BAR = 0.008;
+
+export function StepHistogram({ own, other, magnitude, palette, ...plot }: Props) {
+  const x = useMemo(
+    () => valueAxis(...sharedRange(other ? [own, other] : [own]), { log: magnitude }),
+    [own, other, magnitude],
+  );
+  /** An end bin is drawn as wide as the others, however far its outliers lie. */
+  const span = (one: Distribution, { from, to }: Bin) => {
+    const left = Math.min(clamp(x.position(Math.max(from, one.low))), 1 - NARROWEST_BAR);
+    const right = clamp(x.position(Math.min(to, one.high)));
+    return { left, right: Math.max(right, left + NARROWEST_BAR) };
+  };
+
+  const paint = useCallback<PlotProps["paint"]>(
+    (context, width, height) => {
+      const bars = (one: Distribution) => {
+        const peak = Math.max(...one.bins.map((bin) => bin.count));
+        return one.bins.map((bin) => {
+          const { left, right } = span(one, bin);
+          const rise = bin.count && Math.max(1.5, (bin.count / peak) * (height - 1));
+          return { left: left * width, right: right * width, top: height - rise };
+        });
+      };
+      context.fillStyle = palette.first;
+      for (const { left, right, top } of bars(own)) {
+        context.fillRect(left, top, right - left - (right - left > 4 ? 1 : 0), height - top);
+      }
+      if (own.zeros > 0 && !magnitude) {
+        const rise = Math.max(1.5, (own.zeros / own.total) * height);
+        context.fillStyle = palette.muted;
+        context.fillRect(clamp(x.position(0)) * (width - 3), height - rise, 3, rise);
+      }
+      if (!other) return;
+      const outline = bars(other).flatMap(({ left, right, top }): Point[] => [[left, top], [right, top]]);
+      strokeLine(context, outline, palette.second);
+    },
+    [own, other, x, palette],
+  );
+
+  const hover = (across: number) => {
+    const bin = own.bins.find((candidate) => span(own, candidate).right >= across) ?? own.bins.at(-1);
+    if (!bin) return null;
+    const amount = `${formatCount(bin.count)} (${formatShare(bin.count / own.total)})`;
+    const title = `${formatNumber(bin.from, 5)} to ${formatNumber(bin.to, 5)}`;
+    const content = <Facts title={title} facts={[["values", amount], ...apartFacts(own)]} />;
+    return { box: span(own, bin), content };
+  };
+
+  return <Plot {...plot} x={x} paint={paint} hover={hover} />;
+}

@@ -1,0 +1,146 @@
+/** Axes map data to a fraction of a chart: 0 is the left or top, 1 the right or bottom. */
+import { formatCompact, formatCount, formatNumber } from "./format";
+import { indexAtOrBefore } from "./search";
+
+export interface Tick {
+  position: number;
+  label: string;
+}
+
+export interface Axis {
+  /** At most about `count` labels. */
+  ticks(count: number): Tick[];
+}
+
+export interface ValueAxis extends Axis {
+  /** Beyond 0 to 1 for a value off the chart. */
+  position(value: number): number;
+  valueAt(position: number): number;
+}
+
+interface ValueOptions {
+  log?: boolean;
+  /** Larger values go up. */
+  vertical?: boolean;
+  format?: (value: number) => string;
+}
+
+function roundNumbers(low: number, high: number, count: number): number[] {
+  const rough = high / count - low / count;
+  const decade = 10 ** Math.floor(Math.log10(rough));
+  const gap = decade * ([1, 2, 5].find((factor) => factor * decade >= rough * 0.8) ?? 10);
+  const first = Math.ceil(low / gap);
+  const length = Math.min(2 * count, Math.floor(high / gap) - first + 1);
+  return Array.from({ length }, (_, index) => (first + index) * gap);
+}
+
+function roundPowers(low: number, high: number, count: number): number[] {
+  const [from, to] = [Math.log10(low), Math.log10(high)];
+  if (to - from < 1) return roundNumbers(low, high, count);
+  if (to - from > count) return roundNumbers(from, to, count).map((power) => 10 ** power);
+  const factors = (to - from) * 2 <= count || to - from < 2 ? [1, 3] : [1];
+  const length = Math.ceil(to - from) + 1;
+  return Array.from({ length }, (_, index) => 10 ** (Math.floor(from) + index))
+    .flatMap((decade) => factors.map((factor) => factor * decade))
+    .filter((value) => value >= low && value <= high);
+}
+
+/** Numbers with just enough digits to tell them apart. */
+function distinctLabels(values: number[]): string[] {
+  for (let digits = 3; ; digits++) {
+    const labels = values.map((value) => formatNumber(value, digits));
+    if (new Set(labels).size === labels.length || digits === 15) return labels;
+  }
+}
+
+/** From `from` to `to`; a range that is empty or has no width is opened up. */
+export function valueAxis(from: number, to: number, options: ValueOptions = {}): ValueAxis {
+  const { log = false, vertical = false, format } = options;
+  let [low, high] = from <= to && (!log || from > 0) ? [from, to] : log ? [0.1, 10] : [0, 1];
+  if (high - low <= Math.abs(high) * 1e-13) {
+    const margin = Math.abs(high) / 2 || 1;
+    [low, high] = [low - margin, high + margin];
+  }
+  // Halved, as the width of a range of doubles can overflow.
+  const warp = log ? (value: number) => Math.log(Math.max(value, 0)) : (value: number) => value / 2;
+  const [start, width] = [warp(low), warp(high) - warp(low)];
+  const flip = (position: number) => (vertical ? 1 - position : position);
+  const position = (value: number) => flip((warp(value) - start) / width);
+  return {
+    position,
+    valueAt(at) {
+      const warped = start + flip(at) * width;
+      return log ? Math.exp(warped) : warped * 2;
+    },
+    ticks(count) {
+      const values = (log ? roundPowers : roundNumbers)(low, high, Math.max(2, Math.floor(count)));
+      const labels = format ? values.map((value) => format(value)) : distinctLabels(values);
+      return values.map((value, index) => ({
+        position: position(value),
+        label: labels[index] as string,
+      }));
+    },
+  };
+}
+
+export interface StepAxis extends Axis {
+  /** The middle of the step's slot; a step that was not logged lies between its neighbours. */
+  position(step: number): number;
+  stepAt(position: number): number;
+  /** The width of one logged step. */
+  slot: number;
+}
+
+function roundness(step: number): number {
+  if (step === 0) return Number.MAX_VALUE;
+  let decade = 1;
+  while (step % (decade * 10) === 0) decade *= 10;
+  return decade * ([5, 2].find((factor) => step % (decade * factor) === 0) ?? 1);
+}
+
+/** Gives each logged step the same room, so that the densely logged start stays readable. */
+export function stepAxis(steps: ArrayLike<number>): StepAxis {
+  const slot = 1 / Math.max(1, steps.length);
+  const position = (step: number) => {
+    const index = indexAtOrBefore(steps, step);
+    const [below, above] = [steps[index], steps[index + 1]];
+    if (below === undefined) return -slot;
+    if (above === undefined) return step > below ? 1 + slot : 1 - slot / 2;
+    return (index + 0.5 + (step - below) / (above - below)) * slot;
+  };
+  let roundestFirst: number[] | undefined;
+  return {
+    slot,
+    position,
+    stepAt: (at) => steps[Math.min(steps.length - 1, Math.max(0, Math.floor(at / slot)))] ?? 0,
+    ticks(count) {
+      roundestFirst ??= Array.from(steps, (step) => [step, roundness(step)] as const)
+        .sort((a, b) => b[1] - a[1])
+        .map(([step]) => step);
+      const ticks: Tick[] = [];
+      for (const step of roundestFirst) {
+        const at = position(step);
+        if (ticks.some((tick) => Math.abs(tick.position - at) < 1 / count)) continue;
+        const short = step >= 10_000 && roundness(step) * 200 >= step;
+        ticks.push({ position: at, label: short ? formatCompact(step) : formatCount(step) });
+      }
+      return ticks.sort((a, b) => a.position - b.position);
+    },
+  };
+}
+
+/** One slot for each label; where they do not fit, every few are shown. */
+export function rowAxis(labels: readonly string[]): Axis {
+  return {
+    ticks(count) {
+      const every = Math.ceil(labels.length / Math.max(1, count));
+      return labels
+        .map((label, index) => ({ position: (index + 0.5) / labels.length, label }))
+        .filter((_, index) => index % every === every >> 1);
+    },
+  };
+}
+
+/** The slot, of `count`, at a position. */
+export const slotAt = (position: number, count: number) =>
+  Math.min(count - 1, Math.max(0, Math.floor(position * count)));
