@@ -1,0 +1,1 @@
+"""Which layer went wrong, at which step, and why: worked out from the logs alone."""

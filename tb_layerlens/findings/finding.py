@@ -1,0 +1,39 @@
+"""What a rule reports."""
+
+from dataclasses import dataclass
+from typing import Final, Literal
+
+from tb_layerlens.records.names import printable
+
+Severity = Literal["error", "warning", "note"]
+ERROR: Final = "error"
+WARNING: Final = "warning"
+NOTE: Final = "note"
+SEVERITIES: Final = (ERROR, WARNING, NOTE)
+"""The gravest first."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with a run, or worth knowing about it."""
+
+    rule: str
+    severity: Severity
+    layer: str | None
+    """None if no layer is to blame, as for a NaN that the loss made."""
+    step: int
+    """The step of onset."""
+    message: str
+    advice: str
+    symptoms: tuple["Finding", ...] = ()
+    """The findings that this one explains."""
+    last_step: int | None = None
+    """If only a range is known for a NaN, it runs from `step` to here."""
+    name: str | None = None
+    """With `kind`, the logged tensor that shows it."""
+    kind: str | None = None
+    metric: str | None = None
+    """The Overview's metric that shows it, or `units` for the Layer view's map of units."""
+
+    def __str__(self) -> str:
+        return printable(f"{self.severity}: {self.message} [{self.rule}]")
