@@ -1,17 +1,117 @@
 """The routes of the Graph view."""
 
-from collections.abc import Mapping
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
-from tb_layerlens.plugin.context import Context
-from tb_layerlens.plugin.routing import Route
+from tb_layerlens.errors import NotLoggedError
+from tb_layerlens.graphs.files import GraphFile, GraphFinder
+from tb_layerlens.graphs.op_diagram import OpMap
+from tb_layerlens.graphs.op_graph import unpack_trace
+from tb_layerlens.plugin.context import Context, prefixed
+from tb_layerlens.plugin.routing import BadRequestError, Query, Route
+from tb_layerlens.records.format import TRACE
+from tb_layerlens.views import graph
+
+_SEARCH_SECONDS = 0.5
+_GLANCE_SECONDS = 0.1
 
 
 class GraphRoutes:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._finders = {prefix: GraphFinder(root) for prefix, root in context.roots.items()}
+        for path in context.checkpoints:
+            self._finders.setdefault(_folder_name(path), GraphFinder(path))
+        self._searching = threading.Lock()
+        self._files: Mapping[str, GraphFile] = {}
+        self._opening = threading.Lock()
+        self._open: tuple[Hashable, OpMap] | None = None
 
     def handlers(self) -> Mapping[str, Route]:
-        return {}
+        return {
+            "graph/outline": self._outline,
+            "graph/layers": self._layers,
+            "graph/files": self._list_files,
+            "graph/ops": self._ops,
+            "graph/op": self._op,
+        }
 
     def has_content(self) -> bool:
-        return False
+        if not self._files:
+            self._search(_GLANCE_SECONDS)
+        return bool(self._files)
+
+    def report_requests(self, run: str) -> list[tuple[str, dict[str, str]]]:
+        """What the view asks about a run when it is part of a report, which holds no op graphs."""
+        return [("graph/outline", {"run": run}), ("graph/layers", {"run": run})]
+
+    def _outline(self, query: Query) -> object:
+        data = self._context.run_data(query)
+        traces = graph.traces(data.documents(TRACE))
+        return {"layers": graph.fingerprint(data.structure), "traces": traces}
+
+    def _layers(self, query: Query) -> object:
+        return graph.layer_graph(self._context.run_data(query).structure)
+
+    def _list_files(self, query: Query) -> object:
+        is_complete = self._search(_SEARCH_SECONDS)
+        files = [
+            {"id": name, "kind": file.kind, "tag": file.tag, "step": file.step}
+            for name, file in self._files.items()
+        ]
+        return {"files": files, "complete": is_complete}
+
+    def _ops(self, query: Query) -> object:
+        ops, chosen = self._op_map(query), None
+        if "layer" in query:
+            structure = self._context.run_data(query).structure
+            chosen = graph.layer_ops(ops, structure, query.text("layer"))
+        return ops.diagram(chosen).to_json()
+
+    def _op(self, query: Query) -> object:
+        ops = self._op_map(query)
+        return ops.describe(query.integer("op", high=len(ops.ops) - 1))
+
+    def _op_map(self, query: Query) -> OpMap:
+        if "file" in query:
+            name = query.text("file")
+            if name not in self._files:
+                self._search(_SEARCH_SECONDS)
+            if (file := self._files.get(name)) is None:
+                raise NotLoggedError(f"There is no graph file {name!r}.")
+            return self._remembered(file, file.graph_defs)
+        if "run" not in query:
+            raise BadRequestError("Name the graph with 'file', or with 'run' and 'trace'.")
+        documents = self._context.run_data(query).documents(TRACE)
+        if not documents:
+            raise NotLoggedError(f"No trace is logged for the run {query.text('run')!r}.")
+        packed = documents[query.integer("trace", 0, high=len(documents) - 1)].attachment()
+        return self._remembered(packed, lambda: [unpack_trace(packed)])
+
+    def _remembered(self, key: Hashable, read: Callable[[], Sequence[Any]]) -> OpMap:
+        """Only the last graph is kept: one can take a hundred megabytes."""
+        with self._opening:
+            if self._open is None or self._open[0] != key:
+                self._open = None
+                self._open = (key, OpMap(read()))
+            return self._open[1]
+
+    def _search(self, seconds: float) -> bool:
+        with self._searching:
+            files, is_complete = {}, True
+            seen: Counter[str] = Counter()
+            for prefix, finder in self._finders.items():
+                found, is_done = finder.search(seconds / len(self._finders))
+                is_complete &= is_done
+                for file in found:
+                    name = prefixed(prefix, file.path)
+                    seen[name] += 1
+                    files[name if seen[name] == 1 else f"{name} ({seen[name]})"] = file
+            self._files = files
+            return is_complete
+
+
+def _folder_name(path: str) -> str:
+    return path.replace("\\", "/").rstrip("/").rpartition("/")[2]
