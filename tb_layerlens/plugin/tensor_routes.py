@@ -1,17 +1,144 @@
-"""The routes of the Tensors view."""
+"""The routes of the Tensors view. A request names a source by its id, never by a path."""
 
+import re
 from collections.abc import Mapping
+from math import prod
 
+from tb_layerlens.checkpoints.entries import Checkpoint, Region, is_numeric
+from tb_layerlens.checkpoints.tensors import extent
+from tb_layerlens.errors import NotLoggedError
 from tb_layerlens.plugin.context import Context
-from tb_layerlens.plugin.routing import Route
+from tb_layerlens.plugin.routing import BadRequestError, Download, Query, Route
+from tb_layerlens.views.tensors import downloads, listing, tiles
+from tb_layerlens.views.tensors.sources import Checkpoints, Source, run_id, run_source
+
+_REFERENCE = "reference_"
+_CSV = "text/csv; charset=utf-8"
 
 
 class TensorRoutes:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._checkpoints = Checkpoints(context.roots, context.checkpoints)
 
     def handlers(self) -> Mapping[str, Route]:
-        return {}
+        return {
+            "tensors/sources": self._sources,
+            "tensors/steps": self._steps,
+            "tensors/list": self._list,
+            "tensors/statistics": self._statistics,
+            "tensors/changes": self._changes,
+            "tensors/summary": lambda query: {"summary": tiles.summary(self._shown(query))},
+            "tensors/tile": self._tile,
+            "tensors/download": self._download,
+        }
 
     def has_content(self) -> bool:
-        return False
+        return self._checkpoints.exist()
+
+    def _sources(self, query: Query) -> object:
+        return {
+            "runs": [{"id": run_id(run), "label": run} for run in self._context.runs()],
+            "checkpoints": [
+                {"id": source.id, "label": source.label}
+                for source in self._checkpoints.sources().values()
+            ],
+        }
+
+    def _steps(self, query: Query) -> object:
+        source = self._source(query)
+        stops = source.stops.items()
+        return {
+            "source": source.id,
+            "stops": [{"step": n, "label": s.label, "version": s.version} for n, s in stops],
+        }
+
+    def _list(self, query: Query) -> object:
+        checkpoint = self._opened(query)
+        rows = [listing.row(checkpoint, entry) for entry in checkpoint.entries]
+        return {"format": checkpoint.format, "rows": rows}
+
+    def _statistics(self, query: Query) -> object:
+        return {"rows": listing.measure_from(self._opened(query), query.integer("start", 0))}
+
+    def _changes(self, query: Query) -> object:
+        # Within one training the names hold, and pairing by value would only take time.
+        by_value = query.text("source") != query.text(f"{_REFERENCE}source")
+        reference, checkpoint = self._opened(query, _REFERENCE), self._opened(query)
+        return {"changes": listing.changes(reference, checkpoint, by_value)}
+
+    def _tile(self, query: Query) -> object:
+        shown = self._shown(query)
+        region = _region(query, shown.shape)
+        strides = tuple(query.integers("stride", low=1, high=2**56)) or (1,) * len(region)
+        if len(strides) != len(region):
+            raise BadRequestError(f"'stride' needs {len(region)} numbers, one for each axis.")
+        shape = [-(-size // stride) for size, stride in zip(extent(region), strides, strict=True)]
+        if prod(shape) > tiles.MOST_TILE_VALUES:
+            raise BadRequestError(
+                f"A tile holds at most {tiles.MOST_TILE_VALUES:,} values, not {prod(shape):,}."
+            )
+        if set(strides) <= {1}:
+            return {"shape": shape, **tiles.tile(shown, region)}
+        _require_numbers(shown, "shrunk")
+        return {"shape": shape, "values": tiles.shrunk(tiles.tensor_of(shown), region, strides)}
+
+    def _download(self, query: Query) -> Download:
+        if "tensor" not in query:
+            return Download("tensors.csv", _CSV, downloads.list_csv(self._opened(query)))
+        shown, name = self._shown(query), self._opened(query).entry(query.text("tensor")).name
+        stem = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII).strip("._")[-100:] or "tensor"
+        stem += "_change" if isinstance(shown, tiles.Change) else ""
+        tiles.summary(shown)  # Finds damage now, while an error can still be sent.
+        if query.choice("as", ("npy", "csv")) == "npy":
+            _require_numbers(shown, "saved as .npy")
+            chunks = downloads.npy(tiles.tensor_of(shown))
+            return Download(f"{stem}.npy", "application/octet-stream", chunks)
+        if len(shown.shape) > 1 and shown.shape[-1] > downloads.MOST_CSV_COLUMNS:
+            raise BadRequestError(f"A CSV holds at most {downloads.MOST_CSV_COLUMNS:,} columns.")
+        return Download(f"{stem}.csv", _CSV, downloads.tensor_csv(name, tiles.tensor_of(shown)))
+
+    def _source(self, query: Query, side: str = "") -> Source:
+        wanted = query.text(f"{side}source")
+        for run in self._context.runs():
+            if run_id(run) == wanted:
+                named = [("run", run), *(("attempt", a) for a in query.texts(f"{side}attempt"))]
+                return run_source(run, self._context.run_data(Query(named)))
+        if source := self._checkpoints.sources().get(wanted):
+            return source
+        raise NotLoggedError(f"There is no source {wanted!r}. Its files may have been deleted.")
+
+    def _opened(self, query: Query, side: str = "") -> Checkpoint:
+        return self._source(query, side).open(query.integer(f"{side}step"))
+
+    def _shown(self, query: Query) -> tiles.Shown:
+        """The tensor, or with a reference, the tensor minus that."""
+        after = self._opened(query).entry(query.text("tensor"))
+        if f"{_REFERENCE}source" not in query:
+            return after
+        name = query.text(f"{_REFERENCE}tensor", after.name)
+        before = self._opened(query, _REFERENCE).entry(name)
+        if before.shape != after.shape:
+            raise BadRequestError(
+                f"{after.name!r} has the shape {after.shape} and its reference {before.shape}, "
+                "so they cannot be subtracted."
+            )
+        for side in (before, after):
+            _require_numbers(side, "subtracted")
+        return tiles.Change(before, after)
+
+
+def _require_numbers(shown: tiles.Shown, done: str) -> None:
+    if not is_numeric(shown.dtype):
+        raise BadRequestError(f"This tensor holds no numbers, so it cannot be {done}.")
+
+
+def _region(query: Query, shape: tuple[int, ...]) -> Region:
+    starts = query.integers("start") or [0] * len(shape)
+    stops = query.integers("stop") or list(shape)
+    bounds = list(zip(starts, stops, shape, strict=False))
+    if not len(starts) == len(stops) == len(shape) or any(not a <= b <= n for a, b, n in bounds):
+        raise BadRequestError(
+            f"The region from {starts} to {stops} does not lie in a tensor of shape {list(shape)}."
+        )
+    return tuple(slice(start, stop) for start, stop, _ in bounds)

@@ -1,0 +1,121 @@
+"""The result of comparing two sets of weights."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Final
+
+from tb_layerlens.checkpoints.difference import Difference
+from tb_layerlens.checkpoints.entries import Entry
+from tb_layerlens.checkpoints.rearranging import RESHAPED, SAME, TRANSPOSED
+from tb_layerlens.errors import NotLoggedError, listing
+from tb_layerlens.records.names import printable
+
+CHANGED: Final = "changed"
+OTHER_SHAPE: Final = "other_shape"
+ONLY_A: Final = "only_a"
+ONLY_B: Final = "only_b"
+
+EQUAL: Final = (SAME, RESHAPED, TRANSPOSED)
+WORDS: Final = {
+    CHANGED: "changed",
+    OTHER_SHAPE: "other shape",
+    ONLY_A: "only in A",
+    ONLY_B: "only in B",
+    TRANSPOSED: "transposed",
+    RESHAPED: "reshaped",
+    SAME: "same",
+}
+
+
+@dataclass(frozen=True)
+class Match:
+    """A tensor and its counterpart, if it has one."""
+
+    status: str
+    """`same`, `reshaped`, `transposed`, `changed`, `other_shape`, `only_a` or `only_b`."""
+    a: Entry | None
+    b: Entry | None
+    difference: Difference | None = None
+    """Given when the status is `changed`."""
+
+    @property
+    def name(self) -> str:
+        """The name in A, or else in B."""
+        return next(entry.name for entry in (self.a, self.b) if entry)
+
+    @property
+    def equal(self) -> bool:
+        """Whether both sides hold the same values, in whatever arrangement."""
+        return self.status in EQUAL
+
+    def as_data(self) -> dict[str, Any]:
+        sides = {
+            side: entry and {"name": entry.name, "shape": entry.shape, "dtype": entry.dtype.name}
+            for side, entry in (("a", self.a), ("b", self.b))
+        }
+        change = self.difference and asdict(self.difference)
+        return {"name": self.name, "status": self.status, **sides, "difference": change}
+
+    def cells(self) -> tuple[str, str, str, str]:
+        """Status, names, shapes and size of the change, as a row of a table."""
+        entries = [entry for entry in (self.a, self.b) if entry]
+        names = dict.fromkeys(printable(entry.name) for entry in entries)
+        shapes = dict.fromkeys(shape_text(entry.shape) for entry in entries)
+        change = ""
+        if found := self.difference:
+            change = f"{found.count:,} of {entries[0].size:,} values"
+            if found.largest:
+                change += f", by up to {found.largest:.3g}"
+            if 0 < found.relative < float("inf"):
+                change += f" ({found.relative * 100:.3g}% of the norm)"
+            if found.non_finite:
+                change += f", {found.non_finite:,} NaN or infinite"
+        return WORDS[self.status], " → ".join(names), " → ".join(shapes), change
+
+
+def shape_text(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape)) or "scalar"
+
+
+class Comparison:
+    """One `Match` a tensor. Print it, iterate over it, or look a name of either side up."""
+
+    def __init__(self, matches: Iterable[Match]) -> None:
+        self._matches = tuple(matches)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many tensors have each status that occurs."""
+        counted = Counter(match.status for match in self)
+        return {status: counted[status] for status in WORDS if counted[status]}
+
+    @property
+    def equal(self) -> bool:
+        """Whether every tensor of each side has its values on the other."""
+        return all(match.equal for match in self)
+
+    def summary(self) -> str:
+        return (
+            ", ".join(f"{n} {WORDS[status]}" for status, n in self.counts.items()) or "no weights"
+        )
+
+    def __iter__(self) -> Iterator[Match]:
+        return iter(self._matches)
+
+    def __len__(self) -> int:
+        return len(self._matches)
+
+    def __getitem__(self, name: str) -> Match:
+        for side in ("a", "b"):
+            for match in self:
+                if (entry := getattr(match, side)) and name in (entry.name, entry.key):
+                    return match
+        names = listing([match.name for match in self])
+        raise NotLoggedError(f"No tensor {name!r} was compared. These were: {names}.")
+
+    def __repr__(self) -> str:
+        rows = [match.cells() for match in sorted(self, key=lambda match: match.equal)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, self.summary()])

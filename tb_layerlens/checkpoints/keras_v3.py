@@ -1,0 +1,133 @@
+"""`.keras` archives and `.weights.h5` files, whole or sharded, from Keras 2.12 on.
+
+The HDF5 groups follow the Python attributes that led to each layer, and a group `vars` holds the
+layer's weights by number: `layers/dense_1/vars/0`.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from tb_layerlens.checkpoints import hdf5
+from tb_layerlens.checkpoints.entries import (
+    METRIC,
+    OPTIMIZER,
+    OTHER,
+    WEIGHT,
+    Checkpoint,
+    Entry,
+    Tensor,
+)
+from tb_layerlens.checkpoints.files import File
+from tb_layerlens.checkpoints.keras_layers import Layer
+from tb_layerlens.checkpoints.naming import OPTIMIZERS, natural, without_counter
+from tb_layerlens.checkpoints.zips import members
+
+WEIGHTS_FILE, CONFIG_FILE = "model.weights.h5", "config.json"
+_LISTS = {"layers", "_layers", "_layer_checkpoint_dependencies", "_self_tracked_trackables"}
+_LISTS |= {"_operations", "operations", "cells"}
+_OPTIMIZER = re.compile(rf"\w*optimizers?|\w+_opt|opt|{OPTIMIZERS}", re.IGNORECASE)
+_TALLY = re.compile(r"metric|tracker|loss|acc|mean")
+
+_Path = tuple[str, ...]
+
+
+def has_numbered_weights(contents: hdf5.Contents) -> bool:
+    return any(_path(group)[-1:] == ("vars",) for group in contents.groups)
+
+
+def read_archive(file: File) -> Checkpoint:
+    found = members(file, (WEIGHTS_FILE, CONFIG_FILE))
+    if WEIGHTS_FILE not in found:
+        raise file.error(
+            f"is a zip archive with no {WEIGHTS_FILE}, so not a Keras model. "
+            "PyTorch's pickled files are not opened; save them as safetensors."
+        )
+    contents = hdf5.read_contents(found[WEIGHTS_FILE])
+    return read_numbered(file.location, [contents], found.get(CONFIG_FILE))
+
+
+def read_numbered(
+    location: str, shards: Sequence[hdf5.Contents], config: File | None = None
+) -> Checkpoint:
+    saved = config.json() if config else None
+    groups = {_path(p): attrs for shard in shards for p, attrs in shard.groups.items() if attrs}
+    names = {p[:-1]: attrs["name"][0] for p, attrs in groups.items() if attrs.get("name")}
+    owned: dict[_Path, dict[str, tuple[str, Tensor]]] = defaultdict(dict)
+    strays = []
+    for key, tensor in (item for shard in shards for item in shard.tensors.items()):
+        path = _path(key)
+        if "vars" in path[:-1]:
+            cut = len(path) - 2 - path[-2::-1].index("vars")
+            owned[path[:cut]]["/".join(path[cut + 1 :])] = key, tensor
+        else:
+            strays.append(Entry(key, key, OTHER, tensor))
+    model = Layer.from_config(saved)
+    entries = [e for path in owned for e in _entries(model, names, path, owned[path])]
+    order = {layer.name: at for at, layer in enumerate(model.layers)}
+    entries.sort(
+        key=lambda entry: (
+            entry.role != WEIGHT,
+            order.get(entry.name.partition("/")[0], len(order)),
+            natural(entry.name.rpartition("/")[0]),
+        )
+    )
+    return Checkpoint(location, "Keras model" if config else "Keras weights", entries + strays)
+
+
+def _path(key: str) -> _Path:
+    return tuple(filter(None, re.split(r"[/\\]", key)))  # Backslashes: saved on Windows.
+
+
+def _entries(
+    model: Layer, names: Mapping[_Path, str], path: _Path, held: Mapping[str, tuple[str, Tensor]]
+) -> Iterator[Entry]:
+    numbers = sorted(held, key=natural)
+    tensors = [held[number][1] for number in numbers]
+    layer, prefix = _follow(model, names, path)
+    role = _role(path, layer, tensors)
+    leaves: Sequence[str] = ()
+    if role == WEIGHT and path and numbers == [str(n) for n in range(len(numbers))]:
+        leaves = layer.weight_names([tensor.shape for tensor in tensors])
+    elif role == METRIC and [tensor.shape for tensor in tensors] == [(), ()]:
+        leaves = ("total", "count")
+    elif role == OPTIMIZER:
+        leaves = [f"slot_{number}" for number in numbers]
+        for at, (leaf, kinds) in enumerate([("iteration", "iu"), ("learning_rate", "f")]):
+            if at < len(tensors) and not tensors[at].shape and tensors[at].dtype.kind in kinds:
+                leaves[at] = leaf
+    for number, leaf in zip(numbers, leaves or numbers, strict=False):
+        key, tensor = held[number]
+        yield Entry(key, "/".join([*prefix, leaf]), role, tensor, ("/".join(_path(key)),))
+
+
+def _follow(model: Layer, names: Mapping[_Path, str], path: _Path) -> tuple[Layer, list[str]]:
+    """The layer saved at `path`, and the names of the layers that lead to it."""
+    layer, prefix, in_list = model, [], False
+    for depth, group in enumerate(path, 1):
+        saved_name = names.get(path[:depth])
+        # Where a file has names, every layer has one, and a group without is a list of layers.
+        if depth < len(path) and not saved_name and (names or group in _LISTS):
+            in_list = True
+            continue
+        layer = layer.member(group) if in_list else layer.attribute(group)
+        if saved_name:
+            layer = Layer(saved_name, layer.kind, layer.config, layer.layers)
+        prefix.append(layer.name or group)
+        in_list = False
+    return layer, prefix
+
+
+def _role(path: _Path, layer: Layer, tensors: Sequence[Tensor]) -> str:
+    if not path:
+        return WEIGHT
+    if "seed_generator" in path[-1]:
+        return OTHER
+    if any(group.strip("_") in ("metrics", "compile_metrics") for group in path[:-1]):
+        return METRIC
+    counts_steps = tensors[0].shape == () and tensors[0].dtype.kind in "iu"
+    called = (*path, without_counter(layer.name))
+    if path[0] == "optimizer" or (counts_steps and any(map(_OPTIMIZER.fullmatch, called))):
+        return OPTIMIZER
+    is_tally = len(tensors) == 2 and not any(tensor.shape for tensor in tensors)
+    return METRIC if is_tally and _TALLY.search(path[-1]) else WEIGHT

@@ -1,0 +1,122 @@
+"""Tells a weight file's format by its content, and opens it."""
+
+from collections.abc import Callable
+
+from tb_layerlens import storage
+from tb_layerlens.checkpoints import hdf5, keras_legacy, keras_v3, leveldb, locating, zips
+from tb_layerlens.checkpoints.entries import Checkpoint, CheckpointError
+from tb_layerlens.checkpoints.files import File
+from tb_layerlens.checkpoints.safetensors_files import is_safetensors, read_safetensors
+from tb_layerlens.checkpoints.tf_bundle import INDEX_SUFFIX, read_bundle
+from tb_layerlens.checkpoints.tf_messages import parse
+from tb_layerlens.checkpoints.tf_single_file import SHARD_SUFFIX, read_single_file
+
+_STRANGERS = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`.",
+    b"\x80": "looks like a pickle, which is not opened because that could run code.",
+    b"<!doctype": "is a web page, not a weight file; the download may have failed.",
+    b"<html": "is a web page, not a weight file; the download may have failed.",
+    b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
+}
+
+
+def open_checkpoint(path: storage.PathLike) -> Checkpoint:
+    """Opens a weight file lazily, without TensorFlow and without running anything in it.
+
+        weights = ll.open_checkpoint("checkpoints")   # the newest one in that folder
+        weights["dense/kernel"]                       # a NumPy array
+
+    Args:
+        path: A TensorFlow checkpoint (its prefix or any of its files), a SavedModel, a `.keras`,
+            `.weights.h5`, `.h5` or safetensors file, or a folder of those.
+
+    Raises:
+        LayerLensError: The file is missing, cut, corrupt or of an unknown format.
+    """
+    return open_within(path, lambda location: True)
+
+
+def open_within(path: storage.PathLike, allowed: Callable[[str], bool]) -> Checkpoint:
+    """Opens only files that are `allowed`."""
+    try:
+        return _read(locating.main_file(path, allowed))
+    except OSError as error:
+        location = str(error.filename or storage.locate(path))
+        raise CheckpointError(location, f"cannot be read: {error.strerror or error}.") from error
+
+
+def _read(file: File) -> Checkpoint:
+    head = file.head(64)
+    if not head:
+        raise file.error("is empty.")
+    if file.name in locating.SAVED_MODELS:
+        return _read_saved_model(file)
+    if head.startswith(zips.MAGIC):
+        return keras_v3.read_archive(file)
+    if head.startswith(hdf5.MAGIC):
+        return _read_hdf5(file)
+    if file.name.endswith(INDEX_SUFFIX):
+        return read_bundle(file, _saved_model_of(file))
+    if leveldb.is_table(file) or SHARD_SUFFIX.search(file.name):
+        return read_single_file(file)
+    if is_safetensors(head):
+        return read_safetensors(file.location, [file])
+    if head.lstrip().startswith(b"{"):
+        return _read_shard_list(file)
+    for start, cause in _STRANGERS.items():
+        if head.lstrip().lower().startswith(start):
+            raise file.error(cause)
+    raise file.error(
+        "is cut short, or of an unknown format. LayerLens reads TensorFlow checkpoints, "
+        "SavedModels, .keras, .weights.h5, .h5 and safetensors files."
+    )
+
+
+def _read_hdf5(file: File) -> Checkpoint:
+    contents = hdf5.read_contents(file)
+    if keras_legacy.is_legacy(contents):
+        return keras_legacy.read_legacy(file, contents)
+    if not keras_v3.has_numbered_weights(contents):
+        raise file.error("is an HDF5 file, but Keras did not write it: it lists no layers.")
+    # An unzipped `.keras` keeps its config beside the weights.
+    config = file.beside(keras_v3.CONFIG_FILE) if file.name == keras_v3.WEIGHTS_FILE else None
+    return keras_v3.read_numbered(file.location, [contents], config)
+
+
+def _read_saved_model(graph: File) -> Checkpoint:
+    variables = storage.join(graph.folder, "variables")
+    binary = graph if graph.name.endswith(".pb") else None
+    if index := File.at(storage.join(variables, "variables.index"), graph.allowed):
+        return read_bundle(index, binary)
+    if storage.list_folder(variables):
+        raise graph.error("its variables/variables.index is missing.")
+    if binary:
+        graphs = parse(graph, "SavedModel", graph.read(0, graph.size)).meta_graphs
+        if any(node.HasField("variable") for g in graphs for node in g.object_graph_def.nodes):
+            raise graph.error("has variables, but the folder `variables` is missing or empty.")
+    return Checkpoint(graph.folder, "SavedModel", [])
+
+
+def _saved_model_of(index: File) -> File | None:
+    if index.name != "variables.index":
+        return None
+    return File.at(storage.join(storage.parent(index.folder), "saved_model.pb"), index.allowed)
+
+
+def _read_shard_list(file: File) -> Checkpoint:
+    places = file.json().get("weight_map")
+    if not places or not isinstance(places, dict):
+        raise file.error("is JSON, but not a list of shards: it has no weight_map.")
+    listed = (p if isinstance(p, list) else [p] for p in places.values())
+    names = {str(name) for place in listed for name in place}
+    shards = [file.shard(name) for name in sorted(names)]
+    if shards and shards[0].head(len(hdf5.MAGIC)) == hdf5.MAGIC:
+        contents = [hdf5.read_contents(shard) for shard in shards]
+        held = {f"/{group}" for shard in contents for group in shard.groups}
+        checkpoint = keras_v3.read_numbered(file.location, contents)
+    else:
+        checkpoint = read_safetensors(file.location, shards)
+        held = {entry.key for entry in checkpoint.entries}
+    if missing := places.keys() - held:
+        raise file.error(f"lists {min(missing)!r}, which none of its shards holds.")
+    return checkpoint

@@ -1,0 +1,84 @@
+"""TensorFlow's first checkpoint format: one table a shard, with the values inside as messages."""
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tb_layerlens.checkpoints import leveldb, tf_messages, tf_names
+from tb_layerlens.checkpoints.entries import Array, Checkpoint, Region, Tensor
+from tb_layerlens.checkpoints.files import File
+from tb_layerlens.checkpoints.tensors import Decoded, Sliced, extent
+
+SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})$")
+
+# element type: the message's field, and the type of that field's numbers
+_FIELDS = {
+    "float32": ("float_val", "uint32"),
+    "float64": ("double_val", "uint64"),
+    "complex64": ("scomplex_val", "uint32"),
+    "complex128": ("dcomplex_val", "uint64"),
+    "float16": ("half_val", "uint16"),
+    "bfloat16": ("half_val", "uint16"),
+    "int64": ("int64_val", "int64"),
+    "bool": ("bool_val", "bool"),
+    "object": ("string_val", "object"),
+}
+_MOST_VALUES_A_BYTE = 32  # A value takes a byte at least, before Snappy.
+
+
+def read_single_file(first: File) -> Checkpoint:
+    prefix, shards = first.name, [first]
+    if match := SHARD_SUFFIX.search(first.name):
+        prefix, count = first.name[: match.start()], int(match[2])
+        shards = [first.shard(f"{prefix}-{n:05}-of-{count:05}") for n in range(count)] or shards
+    shapes: dict[str, tuple[int, ...]] = {}
+    parts: dict[str, list[tuple[Region, Tensor]]] = defaultdict(list)
+    for shard in shards:
+        table = _Table(shard)
+        saved = tf_messages.parse(shard, "SavedSlices", table.find(b"", "list of variables"))
+        if not saved.HasField("meta"):
+            raise shard.error("is a table, but not a TensorFlow checkpoint.")
+        for meta in saved.meta.tensor:
+            name = tf_messages.text(meta.name)
+            shape = shapes.setdefault(name, tf_messages.shape_of(shard, meta.shape))
+            dtype = tf_messages.dtype_of(meta.type)
+            for part in meta.slices:
+                region = tf_messages.region_of(shard, part, shape)
+                size = extent(region)
+                if dtype is None or prod(size) > _MOST_VALUES_A_BYTE * shard.size:
+                    raise shard.error(f"is corrupt: {name!r} has an impossible type or size.")
+                key = tf_messages.slice_key(meta.name, part)
+                decode = partial(table.values, key, name, size, dtype)
+                parts[name].append((region, Decoded(size, dtype, decode)))
+    tensors = {name: Sliced(first, name, shapes[name], parts[name]) for name in shapes}
+    location = first.location.removesuffix(first.name) + prefix
+    return Checkpoint(location, "TensorFlow checkpoint (V1)", tf_names.from_keys(tensors))
+
+
+class _Table:
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._blocks = leveldb.data_blocks(file)
+
+    def find(self, key: bytes, what: str) -> bytes:
+        at = bisect_left(self._blocks, key, key=lambda block: block[0])
+        for _, block in self._blocks[at : at + 1]:
+            for found, value in leveldb.pairs(self._file, block):
+                if found == key:
+                    return value
+        raise self._file.error(f"is corrupt: its {what} is missing.")
+
+    def values(self, key: bytes, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        saved = tf_messages.parse(self._file, "SavedSlices", self.find(key, f"tensor {name!r}"))
+        field, stored = _FIELDS.get(dtype.name, ("int_val", dtype.name))
+        numbers = getattr(saved.data.data, field)
+        if len(numbers) != prod(shape) * (2 if dtype.kind == "c" else 1):
+            raise self._file.error(f"is corrupt: {name!r} has the wrong number of values.")
+        wide = "int64" if field in ("int_val", "half_val") else stored
+        values = np.fromiter(numbers, wide, len(numbers)).astype(stored, copy=False)
+        return values.view(dtype).reshape(shape)

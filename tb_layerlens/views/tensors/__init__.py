@@ -1,0 +1,1 @@
+"""What the Tensors view needs, as data."""
