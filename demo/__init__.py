@@ -1,0 +1,1 @@
+"""Small trainings on real data, to have something to look at."""
