@@ -65,7 +65,7 @@ class Diagram:
     def to_json(self) -> dict[str, Any]:
         """Columns, in which every group comes before its members."""
         index: dict[Box, int] = {}
-        parents = []
+        parents: list[int] = []
         pending = [(box, -1) for box in reversed(self.root.children)]
         while pending:
             box, parent = pending.pop()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from tb_layerlens.records.framing import frames
 
 MAX_FOLDERS: Final = 10_000
 MAX_GRAPHS_PER_FILE: Final = 100
-_MAX_FOLDER_DEPTH: Final = 12
+_NAMES: Final = re.compile(r"^saved_model\.pb$|\.meta$|tfevents")
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class GraphFinder:
             if entry.name == "saved_model.pb" or entry.name.endswith(".meta"):
                 kind = "meta" if entry.name.endswith(".meta") else "saved_model"
                 graphs.append(GraphFile(path, kind, location, entry.stamp))
-            elif "tfevents" in entry.name and not _is_ours(path):
+            elif not _is_ours(path):
                 progress = self._progress[path] = earlier.get(path) or _Progress()
                 if progress.finished != entry:
                     if time.monotonic() > deadline or not _go_on(
@@ -113,26 +114,29 @@ def _is_ours(path: str) -> bool:
 
 
 def _files(root: str) -> Iterator[tuple[str, str, storage.Entry]]:
+    """Those that may hold graphs. A link that leads out of `root`, or back up, is not followed."""
+
+    def resolved(location: str) -> str:
+        return location if storage.is_remote(root) else os.path.realpath(location)
+
+    inside = storage.join(resolved(root), "")
     pending: deque[tuple[str, ...]] = deque([()])
-    seen = set()
-    for _ in range(MAX_FOLDERS):
-        if not pending:
-            return
+    seen = {resolved(root)}
+    while pending and len(seen) <= MAX_FOLDERS:
         folder = pending.popleft()
         try:
             entries = storage.list_folder(storage.join(root, *folder))
         except OSError:
             continue
         for entry in entries:
-            names = (*folder, entry.name)
-            if not entry.is_folder:
-                yield "/".join(names), storage.join(root, *names), entry
-            elif len(names) <= _MAX_FOLDER_DEPTH and not entry.name.startswith("."):
-                identity = (
-                    names
-                    if storage.is_remote(root)
-                    else os.path.realpath(storage.join(root, *names))
-                )
-                if identity not in seen:  # A link can lead back up.
-                    seen.add(identity)
-                    pending.append(names)
+            if entry.name.startswith(".") or not (entry.is_folder or _NAMES.search(entry.name)):
+                continue
+            location = storage.join(root, *folder, entry.name)
+            real = resolved(location)
+            if not real.startswith(inside) or real in seen:
+                continue
+            if entry.is_folder:
+                seen.add(real)
+                pending.append((*folder, entry.name))
+            else:
+                yield "/".join((*folder, entry.name)), location, entry

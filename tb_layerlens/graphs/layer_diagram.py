@@ -66,9 +66,9 @@ def _held_parameters(layers: Mapping[str, Layer], root: Box) -> Counter[str]:
     for layer in layers.values():
         holder = layer
         for _ in range(MAX_DEPTH):
-            if holder.name in drawn or holder.parent not in layers:
+            if holder.name in drawn or holder.parent is None:
                 break
-            holder = layers[holder.parent]
+            holder = layers.get(holder.parent, holder)
         held[holder.name] += sum(math.prod(n or 0 for n in w.shape) for w in layer.weights)
     return held
 

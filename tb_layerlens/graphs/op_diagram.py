@@ -126,11 +126,11 @@ class OpMap:
         links: dict[tuple[Box, Box], Link] = {}
         for index in drawn:
             op, target = self.ops[index], boxes[self._originals[index]]
-            for source in (*op.inputs, *op.controls):
-                is_control = isinstance(source, int)
-                box = boxes.get(self._originals[source if isinstance(source, int) else source.op])
+            controls = [(Output(other, None), True) for other in op.controls]
+            for source, is_control in [(source, False) for source in op.inputs] + controls:
+                box = boxes.get(self._originals[source.op])
                 if box is not None and box is not target and (box, target) not in links:
-                    shape = "" if isinstance(source, int) else self._shape(source)
+                    shape = "" if is_control else self._shape(source)
                     links[box, target] = Link(box, target, shape, is_control)
         return list(links.values())
 

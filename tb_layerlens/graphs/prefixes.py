@@ -8,9 +8,10 @@ from typing import Final
 from tb_layerlens.graphs.diagram import GROUP, Box
 from tb_layerlens.graphs.flow import Neighbours, reverse, sources_first
 
-# A bare number belongs to the word before it: MobileNetV2's blocks are `block_1`, not `block`.
-_WORD: Final = re.compile(r"[^_.\-]+(?:[_.\-]\d+(?![^_.\-]))?")
+# A number belongs to a word that has none: MobileNetV2's blocks are `block_1`, not `block`.
+_WORD: Final = re.compile(r"[^_.\-]+(?:(?<!\d)[_.\-]\d+(?![^_.\-]))?")
 _MOST_WORDS: Final = 4
+_FEWEST_MEMBERS: Final = 3
 
 
 def group_by_prefix(boxes: Sequence[Box], sources: Neighbours, within: str) -> list[Box]:
@@ -27,7 +28,7 @@ def group_by_prefix(boxes: Sequence[Box], sources: Neighbours, within: str) -> l
         for prefix, nodes in sharing.items():
             members = set(nodes)
             if (
-                1 < len(members) < len(boxes)
+                _FEWEST_MEMBERS <= len(members) < len(boxes)
                 and _is_connected(members, sources, targets)
                 and not _is_reentered(members, targets, position)
             ):

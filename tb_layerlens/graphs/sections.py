@@ -20,10 +20,13 @@ def cut_into_sections(boxes: Sequence[Box], sources: Neighbours, find_blocks: bo
     is_merge = [len(sources[node]) > 1 for node in order]
     blocks = _block_ends(crossing, is_merge) if find_blocks else []
     ends = blocks or _even_ends(crossing)
-    return [
-        _section([boxes[node] for node in order[start:end]], bool(blocks) and is_merge[end - 1])
-        for start, end in pairwise([0, *ends])
-    ]
+    sections = []
+    for start, end in pairwise([0, *ends]):
+        members = [boxes[node] for node in order[start:end]]
+        if len(members) >= _SMALLEST_BLOCK:
+            members = [_section(members, bool(blocks) and is_merge[end - 1])]
+        sections += members
+    return sections
 
 
 def _crossing(order: Sequence[int], sources: Neighbours) -> list[int]:
@@ -62,8 +65,6 @@ def _even_ends(crossing: Sequence[int]) -> list[int]:
 
 
 def _section(members: list[Box], ends_in_merge: bool) -> Box:
-    if len(members) == 1:
-        return members[0]
     first, last = members[0], members[-1]
     label = f"… {last.label}" if ends_in_merge else _span(first.label, last.label)
     return Box(f"{first.name} … {last.name}", label, GROUP, children=members)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+from tb_layerlens import storage
 from tb_layerlens.errors import NotLoggedError
 from tb_layerlens.graphs.files import GraphFile, GraphFinder
 from tb_layerlens.graphs.op_diagram import OpMap
@@ -23,7 +24,7 @@ class GraphRoutes:
         self._context = context
         self._finders = {prefix: GraphFinder(root) for prefix, root in context.roots.items()}
         for path in context.checkpoints:
-            self._finders.setdefault(_folder_name(path), GraphFinder(path))
+            self._finders.setdefault(storage.base_name(storage.locate(path)), GraphFinder(path))
         self._searching = threading.Lock()
         self._files: Mapping[str, GraphFile] = {}
         self._opening = threading.Lock()
@@ -111,7 +112,3 @@ class GraphRoutes:
                     files[name if seen[name] == 1 else f"{name} ({seen[name]})"] = file
             self._files = files
             return is_complete
-
-
-def _folder_name(path: str) -> str:
-    return path.replace("\\", "/").rstrip("/").rpartition("/")[2]
