@@ -57,7 +57,7 @@ def find_saves(root: str, allowed: Callable[[str], bool]) -> Iterator[Save]:
     if found is None or not found.is_folder:
         yield Save(storage.base_name(root), root, found)
         return
-    waiting, seen = deque([("", root)]), set()
+    waiting, seen = deque([("", root)]), set[str]()
     while waiting and len(seen) < MOST_FOLDERS:
         label, folder = waiting.popleft()
         real = folder if storage.is_remote(folder) else os.path.realpath(folder)

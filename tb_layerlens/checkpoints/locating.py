@@ -12,8 +12,7 @@ from tb_layerlens.errors import listing
 
 SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
 STATE_FILE = "checkpoint"
-_SUFFIXES = (".index", ".keras", ".h5", ".hdf5", ".safetensors", ".ckpt")
-_SUFFIXES += (".weights.json", ".safetensors.index.json")
+_SUFFIXES = (".index", ".keras", ".h5", ".hdf5", ".safetensors", ".ckpt", ".weights.json", ".safetensors.index.json")
 _PARTS_OF_A_PREFIX = re.compile(r"(\.data-\d{5}-of-\d{5}|\.meta)$")
 _FIRST_OLD_SHARD = re.compile(r"(?<!\.data)(?<!tfrecord)(?<!tfrecords)-00000-of-\d{5}$")
 # A shard's name, and that of the file which lists the shards.

@@ -20,7 +20,7 @@ def is_safetensors(head: bytes) -> bool:
 
 
 def read_safetensors(location: str, shards: Sequence[File]) -> Checkpoint:
-    entries, is_snapshot = [], False
+    entries, is_snapshot = list[Entry](), False
     for shard in shards:
         try:
             stored, metadata = open_safetensors(shard.location)

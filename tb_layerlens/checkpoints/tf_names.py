@@ -130,7 +130,7 @@ class _Objects:
         """Keras 3 keeps each kind of slot in a list that runs parallel to the weights."""
         lists = {name: self._children[node] for name, node in self._children[optimizer].items()}
         trained = lists.pop(_TRAINED, {})
-        slots = next((found for found in lists.values() if found.keys() == trained.keys()), {})
+        slots: dict[str, int] = next((found for found in lists.values() if found.keys() == trained.keys()), {})
         return {trained[position]: slot for position, slot in slots.items()}
 
     def _listed(self, node: int, attribute: str) -> set[int]:

@@ -55,6 +55,7 @@ def summary(shown: Shown) -> dict[str, object] | None:
         "norm": stats.norm,
         "counts": counts.astype(np.float64),
         "edges": edges,
+        "binned_zeros": histograms.zeros,
         "sampled": bool(stats.flags & Flag.SAMPLED),
         "largest": found.largest,
         "first_non_finite": found.first_non_finite,

@@ -1,5 +1,132 @@
-import { Empty } from "../../charts/controls";
+/** A run's snapshots or any checkpoint: the list of tensors, and one of them in full. */
+import { useMemo } from "preact/hooks";
+import type { Params } from "../../api/client";
+import { Empty, Notice } from "../../charts/controls";
+import { type Change, type Item, type Row, totalSize } from "../../lib/tensors/list";
+import { chosen, select } from "../../state/selection";
+import { type Answer, sameRequest, useAnswer, useStatistics } from "./answers";
+import { SourceBar } from "./SourceBar";
+import { useReference, useShown, useSources } from "./sources";
+import { TensorDetail } from "./TensorDetail";
+import { TensorList } from "./TensorList";
+import "./tensors.css";
+
+// Up to this many values, the change since the step before is worked out without being asked for.
+const QUICK_VALUES = 30_000_000;
+
+type Listing = Answer<{ format: string; rows: Row[] }, Params>;
 
 export function TensorsView() {
-  return <Empty title="No tensors" />;
+  const { data: sources, error } = useSources();
+  const shown = useShown(sources);
+  const list = useAnswer<Listing>("list", shown.params);
+  const listing = list.data?.asked.source === shown.source ? list.data : undefined;
+  const size = useMemo(() => listing && totalSize(listing.rows.map((row) => ({ row }))), [listing]);
+  const reference = useReference(sources, shown, size !== undefined && size <= QUICK_VALUES);
+
+  if (!sources) return <Notice>{error}</Notice>;
+  if (!shown.source) return <NoSources />;
+  return (
+    <div class="tensors">
+      <SourceBar sources={sources} shown={shown} reference={reference} format={listing?.format} />
+      <Notice>{error ?? shown.error ?? list.error ?? reference.error}</Notice>
+      {shown.known && shown.stops.length === 0 && <NoSnapshots />}
+      {listing?.rows.length === 0 && <Empty title={`This ${listing.format} holds no weights`} />}
+      {listing && listing.rows.length > 0 && (
+        <Browser
+          key={shown.source}
+          listing={listing}
+          reference={reference.params}
+          isRun={shown.isRun}
+        />
+      )}
+    </div>
+  );
+}
+
+interface BrowserProps {
+  listing: Listing;
+  reference: Params | null;
+  isRun: boolean;
+}
+
+function Browser({ listing: { rows, asked }, reference, isRun }: BrowserProps) {
+  const measured = useStatistics(asked, rows.length);
+  const both = reference && { ...asked, ...reference };
+  const compared = useAnswer<{ changes: Change[] }>("changes", both);
+  const changes = compared.data?.changes;
+  const items = useMemo(() => {
+    const byKey = new Map(changes?.map((change) => [change.key, change]));
+    const held = rows.map(
+      (row): Item => ({ row, ...measured.found.get(row.key), change: byKey.get(row.key) }),
+    );
+    const missing = changes?.flatMap((change) =>
+      change.key === null && change.reference ? [{ row: change.reference, change }] : [],
+    );
+    return [...held, ...(missing ?? [])];
+  }, [rows, measured.found, changes]);
+
+  const item = selected(items.slice(0, rows.length), isRun);
+  const pick = ({ name, layer, kind }: Row) =>
+    select(isRun ? { name, layer, kind } : { name, layer });
+  const comparing = both !== null && !(compared.data && sameRequest(compared.data.asked, both));
+  return (
+    <>
+      <Notice>{measured.error ?? compared.error}</Notice>
+      <div class="tensors-panes">
+        <TensorList
+          items={items}
+          selected={item.row}
+          onPick={pick}
+          isRun={isRun}
+          source={asked}
+          comparing={comparing && !compared.error}
+        />
+        <TensorDetail
+          key={`${item.row.key} ${item.row.shape}`}
+          item={item}
+          source={asked}
+          reference={reference}
+        />
+      </div>
+    </>
+  );
+}
+
+/** The tensor that the shared selection names, or else the closest that this source has. */
+function selected(items: Item[], isRun: boolean): Item {
+  const [name, layer, kind] = [chosen.name.value, chosen.layer.value, chosen.kind.value];
+  const score = ({ row }: Item) => {
+    const inLayer = row.layer === layer;
+    const within = row.layer.startsWith(`${layer}/`) || row.layer.startsWith(`${layer}:`);
+    const named = row.name === name && (inLayer || within || !layer);
+    const wanted = named && isRun && row.kind === kind;
+    const isMatrix = row.shape.length > 1;
+    const merits = [wanted, named, inLayer || within, row.kind === "weight", isMatrix];
+    return merits.reduce((sum, merit) => sum * 2 + Number(merit), 0);
+  };
+  return items.reduce((best, item) => (score(item) > score(best) ? item : best));
+}
+
+function NoSources() {
+  return (
+    <Empty title="No tensors to show">
+      <p>
+        This view opens a run's snapshots and every checkpoint under the log directory. For weight
+        files elsewhere:
+      </p>
+      <pre>tensorboard --logdir logs --layerlens_checkpoints path/to/checkpoints</pre>
+    </Empty>
+  );
+}
+
+function NoSnapshots() {
+  return (
+    <Empty title="This run has no snapshots">
+      <p>
+        Whole tensors are saved at step 0, at widening gaps and when training ends, as far as{" "}
+        <code>max_snapshot_bytes</code> allows.
+      </p>
+    </Empty>
+  );
 }

@@ -1,0 +1,116 @@
+/** A tensor's histogram and statistics, and how it differs from the reference. */
+import { useMemo } from "preact/hooks";
+import { type Fact, Facts } from "../../charts/Facts";
+import type { Palette } from "../../charts/Plot";
+import { StepHistogram } from "../../charts/StepHistogram";
+import type { Distribution } from "../../lib/distribution";
+import { formatCount, formatNumber, formatShape, formatShare } from "../../lib/format";
+import type { Change } from "../../lib/tensors/list";
+import { dark, token } from "../../state/host";
+import type { Summary } from "./answers";
+
+const VERDICTS: Record<Change["status"], string> = {
+  same: "The same values.",
+  reshaped: "The same values, reshaped.",
+  transposed: "The same values, transposed.",
+  changed: "",
+  other_shape: "Another shape.",
+  only_a: "Only the reference has it.",
+  only_b: "The reference has no tensor of this name or with these values.",
+};
+
+export function distributionOf({
+  stats,
+  norm,
+  counts,
+  edges,
+  binned_zeros,
+}: Summary): Distribution {
+  const edge = (index: number) => edges.at(index) as number;
+  const bins = Array.from(counts, (count, at) => ({ from: edge(at), to: edge(at + 1), count }));
+  const total = counts.reduce((sum, count) => sum + count, 0);
+  const holdingZero = bins.findLast((bin) => bin.from <= 0);
+  if (holdingZero) holdingZero.count = Math.max(0, holdingZero.count - binned_zeros);
+  // The end bins reach out to the extremes; the bulk ends one usual bin into them.
+  const width = counts.length > 2 ? edge(2) - edge(1) : Number.POSITIVE_INFINITY;
+  const [low, high] = [Math.max(stats.min, edge(1) - width), Math.min(stats.max, edge(-2) + width)];
+  return { ...stats, norm, step: 0, flags: 0, bins, zeros: binned_zeros, total, low, high };
+}
+
+interface Props {
+  name: string;
+  summary: Summary | null | undefined;
+  distribution: Distribution | null | undefined;
+  change: Change | undefined;
+}
+
+export function SummaryPanel({ name, summary, distribution, change }: Props) {
+  const palette = useMemo(() => {
+    const names = ["first", "second", "page", "muted", "nan"];
+    return Object.fromEntries(names.map((one) => [one, token(one)])) as Palette;
+  }, [dark.value]);
+  return (
+    <>
+      {distribution && distribution.total > 0 && (
+        <div>
+          <h3>Histogram{summary?.sampled && <span class="muted"> of a sample</span>}</h3>
+          <div class="tensor-histogram">
+            <StepHistogram
+              label="Histogram"
+              own={distribution}
+              magnitude={false}
+              palette={palette}
+              gutter={10}
+            />
+          </div>
+        </div>
+      )}
+      {summary && (
+        <section aria-label="Statistics">
+          <h3>Statistics</h3>
+          <Facts facts={statistics(summary)} />
+        </section>
+      )}
+      {change && (
+        <section aria-label="Against the reference">
+          <h3>Against the reference</h3>
+          {VERDICTS[change.status]}
+          <Facts facts={differences(name, change)} />
+        </section>
+      )}
+    </>
+  );
+}
+
+function statistics({ stats, norm }: Summary): Fact[] {
+  const broken = (count: number) =>
+    count ? <span class="chip error">{formatCount(count)}</span> : "0";
+  return [
+    ["values", formatCount(stats.count)],
+    ["min", formatNumber(stats.min, 6)],
+    ["max", formatNumber(stats.max, 6)],
+    ["mean", formatNumber(stats.mean, 6)],
+    ["spread", formatNumber(stats.std, 6)],
+    ["norm", formatNumber(norm, 6)],
+    [
+      "zeros",
+      stats.zero ? `${formatCount(stats.zero)} (${formatShare(stats.zero / stats.count)})` : "0",
+    ],
+    ["NaN", broken(stats.nan)],
+    ["infinite", broken(stats.inf)],
+  ];
+}
+
+function differences(name: string, { status, reference, difference }: Change): Fact[] {
+  const facts: Fact[] = [];
+  if (reference && reference.name !== name) facts.push(["name there", reference.name]);
+  if (reference && status !== "same" && !difference)
+    facts.push(["shape there", formatShape(reference.shape)]);
+  if (!difference) return facts;
+  return [
+    ...facts,
+    ["values changed", formatCount(difference.count)],
+    ["largest change", formatNumber(difference.largest, 4)],
+    ["RMS change", formatNumber(difference.rms, 4)],
+  ];
+}

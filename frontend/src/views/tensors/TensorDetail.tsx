@@ -1,0 +1,154 @@
+/** One tensor, or its change: as numbers, as a heatmap or as small images. */
+import { useMemo, useState } from "preact/hooks";
+import { type Params, routeUrl } from "../../api/client";
+import { ColorLegend } from "../../charts/ColorLegend";
+import { Empty, Notice, Segmented } from "../../charts/controls";
+import { signedScale } from "../../lib/colors";
+import { formatShape } from "../../lib/format";
+import type { Item } from "../../lib/tensors/list";
+import {
+  axisNames,
+  defaultPlane,
+  type Index,
+  imagePlane,
+  type Plane,
+  sizeOf,
+} from "../../lib/tensors/slicing";
+import { dark } from "../../state/host";
+import { AxisControls, JumpControls } from "./AxisControls";
+import { type Summary, useAnswer } from "./answers";
+import { Heatmap } from "./Heatmap";
+import { ImageSheet } from "./ImageSheet";
+import { NumberGrid } from "./NumberGrid";
+import { distributionOf, SummaryPanel } from "./SummaryPanel";
+import { own } from "./sources";
+
+const DISPLAYS = [
+  ["numbers", "Numbers"],
+  ["heatmap", "Heatmap"],
+  ["images", "Images"],
+] as const;
+
+interface Props {
+  item: Item;
+  source: Params;
+  reference: Params | null;
+}
+
+export function TensorDetail({ item: { row, change }, source, reference }: Props) {
+  const { shape } = row;
+  const batch = row.kind.startsWith("activation") && shape.length > 1;
+  const numeric = row.dtype !== "string";
+  const [at, setAt] = useState<Index>(() => shape.map(() => 0));
+  const [planes, setPlanes] = useState(() => ({
+    cells: defaultPlane(shape, batch),
+    images: imagePlane(shape, batch),
+  }));
+
+  const subtractable =
+    reference && numeric && (change?.status === "changed" || change?.status === "same");
+  const ofChange = subtractable && own.of.value === "change";
+  const minus = ofChange ? { ...reference, reference_tensor: change?.reference?.key } : {};
+  const tensor = { ...source, tensor: row.key, ...minus };
+  const { data, error } = useAnswer<{ summary: Summary | null }>("summary", tensor);
+  const summary = data?.summary;
+  const distribution = useMemo(() => summary && distributionOf(summary), [summary]);
+  // The bulk sets the scale, so that one outlier does not turn all the rest pale.
+  const limit = Math.max(-(distribution?.low ?? 0), distribution?.high ?? 0) || 0;
+  const scale = useMemo(() => signedScale(limit, dark.value), [limit, dark.value]);
+
+  const offered = DISPLAYS.slice(
+    0,
+    !numeric || shape.length === 0 ? 1 : shape.length < (batch ? 4 : 3) ? 2 : 3,
+  );
+  const display = offered.find(([id]) => id === own.display.value)?.[0] ?? "numbers";
+  const side = display === "images" ? "images" : "cells";
+  const plane = planes[side];
+  const setPlane = (next: Plane) => setPlanes({ ...planes, [side]: next });
+  const axes = axisNames(shape, row.name, batch).map((name, axis) =>
+    name ? `${name} (axis ${axis})` : `axis ${axis}`,
+  );
+  const showCell = (index: Index) => {
+    setAt(index);
+    setPlanes({ ...planes, cells: plane });
+    own.display.value = "numbers";
+  };
+  const props = { tensor, shape, axes, plane, at, scale };
+
+  return (
+    <section class="tensor-detail" aria-label="Tensor">
+      <div class="tensor-heading">
+        <h2>
+          {ofChange && "Change of "}
+          {row.kind === "activation_gradient" && "∂ loss / ∂ "}
+          {row.name}
+        </h2>
+        <span class="muted">
+          {formatShape(shape)}, {row.dtype}
+          {batch && ", the first examples of the batch"}
+          {!row.key.endsWith(row.name) && `, stored as ${row.key}`}
+        </span>
+      </div>
+      <div class="toolbar">
+        <Segmented
+          label="Display"
+          value={display}
+          options={offered}
+          onChange={(next) => {
+            own.display.value = next;
+          }}
+        />
+        {subtractable && (
+          <Segmented
+            label="Show"
+            value={ofChange ? "change" : "values"}
+            options={[
+              ["values", "Values"],
+              ["change", "Change"],
+            ]}
+            onChange={(next) => {
+              own.of.value = next;
+            }}
+          />
+        )}
+        <JumpControls shape={shape} summary={summary} onJump={showCell} />
+      </div>
+      <AxisControls {...props} onPlane={setPlane} onPick={setAt} />
+      <Notice>{error}</Notice>
+      <div class="tensor-body">
+        <div class="tensor-display">
+          {sizeOf(shape) === 0 ? (
+            <Empty title="This tensor holds no values" />
+          ) : error ? null : display === "numbers" ? (
+            <NumberGrid {...props} onPick={setAt} />
+          ) : display === "heatmap" ? (
+            <Heatmap key={`${plane.rows} ${plane.columns}`} {...props} onPick={showCell} />
+          ) : (
+            <ImageSheet {...props} onPick={showCell} />
+          )}
+          {summary && <ColorLegend scale={scale} />}
+        </div>
+        <aside class="tensor-summary">
+          <SummaryPanel
+            summary={summary}
+            distribution={distribution}
+            change={change}
+            name={row.name}
+          />
+          <div class="toolbar">
+            {(numeric ? ["npy", "csv"] : ["csv"]).map((as) => (
+              <a
+                key={as}
+                class="button"
+                href={routeUrl("tensors/download", { ...tensor, as })}
+                download
+              >
+                Download .{as}
+              </a>
+            ))}
+          </div>
+        </aside>
+      </div>
+    </section>
+  );
+}
