@@ -35,12 +35,13 @@ def sources_first(sources: Neighbours, starts: Iterable[int] = ()) -> list[int]:
         seen[start] = True
         stack = [(start, iter(sources[start]))]
         while stack:
-            source = next((other for other in stack[-1][1] if not seen[other]), None)
-            if source is None:
-                order.append(stack.pop()[0])
+            for source in stack[-1][1]:
+                if not seen[source]:
+                    seen[source] = True
+                    stack.append((source, iter(sources[source])))
+                    break
             else:
-                seen[source] = True
-                stack.append((source, iter(sources[source])))
+                order.append(stack.pop()[0])
     return order
 
 
@@ -52,6 +53,6 @@ def branch_by_branch(sources: Neighbours) -> list[int]:
     depth = [0] * len(sources)
     for node in sources_first(sources):
         depth[node] = 1 + max((depth[source] for source in sources[node]), default=0)
-    deepest_first = [sorted(own, key=lambda source: -depth[source]) for own in sources]
+    deepest_first = [sorted(own, key=depth.__getitem__, reverse=True) for own in sources]
     ends = [node for node, targets in enumerate(reverse(sources)) if not targets]
     return sources_first(deepest_first, ends)

@@ -1,10 +1,11 @@
 """An op's attributes and shapes, in words short enough for a panel."""
 
 import math
+from functools import lru_cache
 from typing import Any, Final
 
 import numpy as np
-from tensorboard.compat.proto import types_pb2
+from tensorboard.compat.proto import attr_value_pb2, types_pb2
 
 from tb_layerlens.graphs.diagram import shape_text
 
@@ -22,10 +23,15 @@ _TYPE_NAMES: Final = {"float": "float32", "double": "float64", "half": "float16"
 def output_shapes(node: Any) -> list[str]:
     """Empty where the graph was saved without shapes."""
     if "_output_shapes" in node.attr:
-        return [_shape(shape) for shape in node.attr["_output_shapes"].list.shape]
+        return _shapes(node.attr["_output_shapes"].SerializeToString())
     if node.op in ("Placeholder", "VariableV2") and "shape" in node.attr:
         return [_shape(node.attr["shape"].shape)]
     return []
+
+
+@lru_cache(maxsize=256)  # A large graph has few distinct shapes, and protos are slow to walk.
+def _shapes(attribute: bytes) -> list[str]:
+    return [_shape(shape) for shape in attr_value_pb2.AttrValue.FromString(attribute).list.shape]
 
 
 def attributes(node: Any) -> dict[str, str]:

@@ -101,7 +101,7 @@ class _Expansion:
         self._nodes += len(nodes)
         check_limit(self._nodes, MAX_OPS, "ops")
         for node in nodes:
-            name, inputs = node.name, list(node.input)
+            name, kind, inputs = node.name, node.op, node.input[:]
             if name in frame.members:
                 raise GraphError(f"The graph is malformed: two ops are named {name!r}.")
             self._links += len(inputs)
@@ -109,17 +109,18 @@ class _Expansion:
             own = scopes_of(name)
             scope = frame.scope + _without(_without(own, repeated), repeated)
             in_gradient = frame.in_gradient_scope or len(own) < min(name.count("/"), MAX_DEPTH)
-            callee = _function_name(node, "f") if node.op in _CALLS else node.op
+            callee = _function_name(node, "f") if kind in _CALLS else kind
             if self._can_expand(callee, frame):
                 call = frame.call or callee
                 frame.members[name] = self._enter(callee, inputs, frame, scope, call, in_gradient)
                 continue
             frame.members[name] = len(self.ops)
-            op = Op(node, name, node.op, scope, frame.call, in_gradient, _variable_name(node))
+            op = Op(node, name, kind, scope, frame.call, in_gradient, _variable_name(node))
             references = [(frame, reference) for reference in inputs]
             self.ops.append(op)
             self._references.append(references)
-            self._add_bodies(op, frame, references)
+            if kind.endswith(("If", "While", "Case")):
+                self._add_bodies(op, frame, references)
 
     def _add_bodies(self, op: Op, frame: _Frame, references: list[tuple[_Frame, str]]) -> None:
         """A branch or loop op becomes the point where the results of its bodies meet."""

@@ -1,5 +1,5 @@
 /** Sets rows on the page. A deep network continues in a next column, as text in a newspaper does. */
-import type { LevelLayout, Point, Ranked, Size } from "./level";
+import { HOOK, type LevelLayout, type Point, type Ranked, type Size } from "./level";
 
 const ROW_GAP = 26;
 const PORT_GAP = 16;
@@ -57,7 +57,7 @@ export function setInColumns(ranked: Ranked, frame: Size): LevelLayout {
   });
 
   const routes = new Map<number, Point[]>();
-  for (const { edge, row: first, xs, upward, ends } of ranked.tracks) {
+  for (const { edge, row: first, xs, hooks, ends } of ranked.tracks) {
     const [upper, lower] = ends.map((node) => places.get(node) as Point) as [Point, Point];
     const points: Point[] = [];
     xs.forEach((own, index) => {
@@ -77,7 +77,19 @@ export function setInColumns(ranked: Ranked, frame: Size): LevelLayout {
       if (index === 0) points.push([x, upper[1] + (heights[row]?.get(ends[0]) ?? 0)], [x, bottom]);
       else points.push([x, top], [x, index === xs.length - 1 ? lower[1] : bottom]);
     });
-    routes.set(edge, upward ? points.reverse() : points);
+    if (hooks) {
+      const last = first + xs.length - 1;
+      const bottom = lower[1] + (heights[last]?.get(ends[1]) ?? 0);
+      const hook = (row: number, x: number, y: number, out: number): Point[] => [
+        [x + spot(row).shift, y],
+        [x + spot(row).shift, y + out],
+        [(xs[row - first] as number) + spot(row).shift, y + out],
+      ];
+      points.unshift(...hook(first, hooks[0], upper[1], -HOOK));
+      points.push(...hook(last, hooks[1], bottom, HOOK).reverse());
+      points.reverse();
+    }
+    routes.set(edge, points);
   }
   return { size, places, routes };
 }

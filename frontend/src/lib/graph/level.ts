@@ -3,6 +3,9 @@
 export type Point = [x: number, y: number];
 export type Size = [width: number, height: number];
 
+/** How far an edge that runs backwards keeps from the boxes it joins. */
+export const HOOK = 9;
+
 export interface LevelEdge {
   from: number;
   to: number;
@@ -39,7 +42,7 @@ export interface Ranked {
     row: number;
     xs: number[];
     ends: [upper: number, lower: number];
-    /** The edge closes a cycle. */
-    upward: boolean;
+    /** An edge that closes a cycle climbs beside its ends, and hooks round to them at these x. */
+    hooks: [upper: number, lower: number] | null;
   }[];
 }

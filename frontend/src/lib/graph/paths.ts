@@ -34,7 +34,8 @@ export function linePath(route: Point[]): string {
         const curve = [before[0], point[0]].map((x) => text([x, middle])).join(" ");
         return `C${curve} ${text([point[0], end])}L${text(point)}`;
       }
-      if (!after || same(before[1], point[1]) === same(point[1], after[1])) return `L${text(point)}`;
+      if (!after || same(before[1], point[1]) === same(point[1], after[1]))
+        return `L${text(point)}`;
       const [into, out] = [towards(point, before, CORNER), towards(point, after, CORNER)];
       return `L${text(into)}Q${text(point)} ${text(out)}`;
     })

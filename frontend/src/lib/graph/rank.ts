@@ -1,7 +1,7 @@
 /** Asks dagre for the rows of a connected piece, and for the order and x within each. */
 import { Graph, layout } from "@dagrejs/dagre";
 import { append } from "./diagram";
-import type { Level, LevelEdge, Ranked, Size } from "./level";
+import { HOOK, type Level, type LevelEdge, type Ranked, type Size } from "./level";
 
 const PORT: Size = [6, 0];
 const RIGID = 1000;
@@ -28,7 +28,7 @@ export function rank(level: Level, nodes: number[], edges: number[]): Ranked {
       .filter((node) => placed(node).y === y)
       .map((node) => ({ node, x: placed(node).x, size: sizeOf(node) })),
   );
-  const tracks = edges.map((index) => {
+  const tracks = edges.map((index): Ranked["tracks"][number] => {
     const { from, to, fromX, toX } = edgeAt(index);
     const points: { x: number; y: number }[] = graph.edge(`n${from}`, `n${to}`, `e${index}`).points;
     const upward = rowOf(from) > rowOf(to);
@@ -37,9 +37,12 @@ export function rank(level: Level, nodes: number[], edges: number[]): Ranked {
       .slice(row + 1, last)
       .map((y) => points.find((point) => Math.abs(point.y - y) < 1)?.x ?? placed(from).x);
     const [start, end] = [placed(from).x + (fromX ?? 0), placed(to).x + (toX ?? 0)];
-    const xs = upward ? [end, ...between, start] : [start, ...between, end];
-    const ends: [number, number] = upward ? [to, from] : [from, to];
-    return { edge: index, row, xs, ends, upward };
+    if (!upward) {
+      return { edge: index, row, xs: [start, ...between, end], ends: [from, to], hooks: null };
+    }
+    const beside = (node: number) => placed(node).x + sizeOf(node)[0] / 2 + HOOK;
+    const xs = [beside(to), ...between, beside(from)];
+    return { edge: index, row, xs, ends: [to, from], hooks: [end, start] };
   });
   spreadArrivals(level, tracks);
   return { rows, tracks };
@@ -68,9 +71,9 @@ function pinPorts(graph: Graph, level: Level, nodes: number[]): void {
 /** Edges that end at one box arrive side by side, in the order that they come from. */
 function spreadArrivals(level: Level, tracks: Ranked["tracks"]): void {
   const arriving = new Map<number, number[][]>();
-  for (const { edge, xs, upward } of tracks) {
+  for (const { edge, xs, hooks } of tracks) {
     const { to, toX } = level.edges[edge] as LevelEdge;
-    if (toX === null && !upward) append(arriving, to, xs);
+    if (toX === null && !hooks) append(arriving, to, xs);
   }
   for (const [node, all] of arriving) {
     const pitch = Math.min(24, ((level.members[node]?.[0] ?? 0) * 0.8) / all.length);

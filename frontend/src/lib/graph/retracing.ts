@@ -1,0 +1,29 @@
+/** In words: how often the step was traced, and whether its graph grew. */
+import { formatCount, plural } from "../format";
+
+interface Trace {
+  function: string;
+  ops: number;
+}
+
+/** A short last batch, and an optimizer making its variables, each cost one harmless retrace. */
+const HARMLESS_RETRACES = 2;
+
+export function describeRetracing(traces: Trace[]): { text: string; isWorrying: boolean } | null {
+  const [first, last] = [traces[0], traces.at(-1)];
+  if (!first || !last) return null;
+  const retraces = traces.length - 1;
+  if (retraces === 0) {
+    return { text: `The step was traced once: ${plural(first.ops, "op")}.`, isWorrying: false };
+  }
+  const times = retraces === 1 ? "once" : `${formatCount(retraces)} times`;
+  const change = `from ${formatCount(first.ops)} to ${plural(last.ops, "op")}`;
+  const size =
+    last.ops === first.ops
+      ? "the graph did not grow"
+      : `the graph ${last.ops > first.ops ? "grew" : "shrank"} ${change}`;
+  return {
+    text: `The step was retraced ${times}, and ${size}.`,
+    isWorrying: retraces > HARMLESS_RETRACES,
+  };
+}
