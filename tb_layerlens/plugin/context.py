@@ -6,17 +6,24 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tb_layerlens.errors import NotLoggedError, listing
+from tb_layerlens.errors import LayerLensError, NotLoggedError, listing
 from tb_layerlens.plugin.routing import Query
+from tb_layerlens.reading.data import RunData
+from tb_layerlens.reading.discovery import find_runs
+from tb_layerlens.reading.index import RunIndex
 
-if TYPE_CHECKING:
-    from tb_layerlens.reading.index import RunData, RunIndex
+MAX_OPEN_RUNS = 8
+"""An index holds only where records lie; what they hold is in one cache, bounded in bytes."""
 
-MAX_OPEN_RUNS = 4
-_RESCAN_SECONDS = 2.0
+_RESCAN_SECONDS = 1.0
+_MOST_TIME_SCANNING = 0.1
 _URL = re.compile(r"[a-zA-Z][0-9a-zA-Z.+-]*://")
+_NO_FILES = (
+    "This TensorBoard gets its data from a provider without files, and LayerLens reads log files. "
+    "Start it with --logdir, or add --layerlens_logdir PATH."
+)
 
 
 class Context:
@@ -25,9 +32,11 @@ class Context:
         """The served directories or URLs, by the prefix of the names in them ("" for --logdir)."""
         self.checkpoints = tuple(checkpoints)
         """The paths given with --layerlens_checkpoints."""
+        self.problems: list[str] = []
+        """Why roots could not be searched at the last scan."""
         self._scanning = threading.Lock()
-        self._runs: dict[str, Any] = {}
-        self._scanned_at = -_RESCAN_SECONDS
+        self._runs: dict[str, str] | None = None
+        self._next_scan = 0.0
         self._opening = threading.Lock()
         self._open: OrderedDict[str, RunIndex] = OrderedDict()
 
@@ -41,33 +50,40 @@ class Context:
             [os.path.expanduser(path) for path in getattr(flags, "layerlens_checkpoints", ())],
         )
 
-    def runs(self) -> Mapping[str, Any]:
+    def runs(self) -> Mapping[str, str]:
         """Each run's location, by name."""
-        from tb_layerlens.reading.discovery import find_runs
-
         with self._scanning:
-            if time.monotonic() - self._scanned_at >= _RESCAN_SECONDS:
-                self._runs = {
-                    prefixed(prefix, name): location
-                    for prefix, root in self.roots.items()
-                    for name, location in find_runs(root).items()
-                }
-                self._scanned_at = time.monotonic()
+            if self._runs is None or time.monotonic() >= self._next_scan:
+                started = time.monotonic()
+                self._runs = self._scan()
+                pause = max(_RESCAN_SECONDS, (time.monotonic() - started) / _MOST_TIME_SCANNING)
+                self._next_scan = time.monotonic() + pause
             return self._runs
 
-    def run_data(self, query: Query) -> "RunData":
+    def run_data(self, query: Query) -> RunData:
         """The run that the query's `run` and optional `attempt` name, up to date."""
-        from tb_layerlens.reading.index import RunIndex
-
-        name, runs = query.text("run"), self.runs()
-        if name not in runs:
+        name, runs = query.text("run"), self._runs or {}
+        if name not in runs and name not in (runs := dict(self.runs())):
             raise NotLoggedError(f"There is no run {name!r}. Runs: {listing([*runs])}.")
         with self._opening:
-            index = self._open[name] = self._open.pop(name, None) or RunIndex(runs[name])
+            location = runs[name]
+            index = self._open.setdefault(location, RunIndex(location))
+            self._open.move_to_end(location)
             while len(self._open) > MAX_OPEN_RUNS:
                 self._open.popitem(last=False)
         index.refresh()
         return index.view(query.integer("attempt") if "attempt" in query else None)
+
+    def _scan(self) -> dict[str, str]:
+        runs: dict[str, str] = {}
+        problems = [] if self.roots or self.checkpoints else [_NO_FILES]
+        for prefix, root in self.roots.items():
+            try:
+                runs |= {prefixed(prefix, name): at for name, at in find_runs(root).items()}
+            except (LayerLensError, OSError) as error:
+                problems.append(f"{root} cannot be searched for runs: {error}")
+        self.problems = problems
+        return runs
 
 
 def prefixed(prefix: str, name: str) -> str:

@@ -1,51 +1,32 @@
 """The plugin as TensorBoard sees it."""
 
-import logging
-from importlib import resources
+from functools import partial
 from typing import Any
 
 from tensorboard.plugins import base_plugin
 
-from tb_layerlens.plugin import responses
+from tb_layerlens.plugin import bundle, responses
 from tb_layerlens.plugin.context import Context
-from tb_layerlens.plugin.graph_routes import GraphRoutes
-from tb_layerlens.plugin.routing import Routes
-from tb_layerlens.plugin.tensor_routes import TensorRoutes
-
-_STATIC_TYPES = {
-    "index.js": "text/javascript; charset=utf-8",
-    "layout.worker.js": "text/javascript; charset=utf-8",
-    "index.css": "text/css; charset=utf-8",
-}
+from tb_layerlens.plugin.routes import AllRoutes
+from tb_layerlens.records.format import PLUGIN_NAME
 
 
 class LayerLensPlugin(base_plugin.TBPlugin):
-    plugin_name = "layerlens"
+    plugin_name = PLUGIN_NAME
 
     def __init__(self, context: Context) -> None:
-        self._parts: list[Routes] = [TensorRoutes(context), GraphRoutes(context)]
+        self._routes = AllRoutes(context)
 
     def get_plugin_apps(self) -> dict[str, Any]:
-        static = resources.files("tb_layerlens") / "static"
-        apps = {
-            f"/static/{name}": responses.static_file((static / name).read_bytes, content_type)
-            for name, content_type in _STATIC_TYPES.items()
+        files = {
+            f"/static/{name}": responses.static_file(partial(bundle.read, name), content_type)
+            for name, content_type in bundle.CONTENT_TYPES.items()
         }
-        for part in self._parts:
-            for path, route in part.handlers().items():
-                apps[f"/{path}"] = responses.application(route)
-        return apps
+        routes = self._routes.handlers().items()
+        return files | {f"/{path}": responses.application(route) for path, route in routes}
 
     def is_active(self) -> bool:
-        return any(map(_has_content, self._parts))
+        return self._routes.first_view() is not None
 
     def frontend_metadata(self) -> Any:
         return base_plugin.FrontendMetadata(es_module_path="/static/index.js", tab_name="LayerLens")
-
-
-def _has_content(part: Routes) -> bool:
-    try:
-        return part.has_content()
-    except Exception:  # It would fail TensorBoard's list of all plugins.
-        logging.getLogger(__name__).exception("LayerLens could not look for its data.")
-        return False

@@ -1,6 +1,7 @@
 /** Answers of routes as state: the last one stays on screen while the next one loads. */
 import { effect, type ReadonlySignal, signal, untracked } from "@preact/signals";
-import { useEffect, useMemo } from "preact/hooks";
+import { useLayoutEffect, useMemo } from "preact/hooks";
+import { extend, type Timeline } from "../lib/timeline";
 import { get, type Params, routeUrl } from "./client";
 
 export interface Query<T> {
@@ -10,59 +11,87 @@ export interface Query<T> {
   readonly loading: boolean;
 }
 
-type Load<T> = (previous: T | undefined) => Promise<T>;
+/** `previous` is the answer to an earlier version of the same request. */
+type Load<T> = (route: string, params: Params, previous: T | undefined) => Promise<T>;
+
+export interface Request {
+  route: string;
+  /** Null asks nothing. */
+  params: Params | null;
+  /** When this changes, the route is asked again. */
+  version: unknown;
+}
 
 const IDLE = { data: undefined, error: undefined, loading: false };
 
+const loadWhole = <T>(route: string, params: Params) => get<T>(route, params);
+
+/** Asks only for the columns that `previous` lacks. */
+export async function loadTimeline<T extends Timeline>(route: string, params: Params, previous?: T) {
+  return extend(previous, await get<T>(route, { ...params, cursor: previous?.cursor }));
+}
+
 /** Runs one load at a time and then only the newest waiting one, so a drag cannot pile them up. */
-export class Loader<T> {
+class Loader<T> {
   readonly state = signal<Query<T>>(IDLE);
-  private key: string | null = null;
-  private waiting: Load<T> | null = null;
+  private asked: string | null = null;
+  private answered: string | null = null;
+  private waiting: { route: string; params: Params } | null = null;
   private running = false;
 
-  /** Loads unless `key` is that of the last request. Null forgets the answer. */
-  request(key: string | null, load: Load<T>): void {
-    if (key === this.key) return;
-    this.key = key;
-    this.waiting = key === null ? null : load;
-    this.state.value = key === null ? IDLE : { ...this.state.peek(), loading: true };
+  constructor(private readonly load: Load<T>) {}
+
+  request({ route, params, version }: Request): void {
+    const asked = params && `${routeUrl(route, params)} ${version}`;
+    if (asked === this.asked) return;
+    this.asked = asked;
+    this.waiting = params && { route, params };
+    this.state.value = params ? { ...this.state.peek(), loading: true } : IDLE;
     if (!this.running) untracked(() => void this.drain());
   }
 
   private async drain(): Promise<void> {
     this.running = true;
     while (this.waiting) {
-      const load = this.waiting;
+      const { route, params } = this.waiting;
       this.waiting = null;
-      const outcome = await load(this.state.peek().data).then(
+      const address = routeUrl(route, params);
+      const previous = address === this.answered ? this.state.peek().data : undefined;
+      const outcome = await this.load(route, params, previous).then(
         (data) => ({ data, error: undefined }),
-        (error: Error) => ({ data: undefined, error: error.message }),
+        // A refresh that fails leaves what is known on screen.
+        (error: Error) => ({ data: previous, error: error.message }),
       );
-      if (this.key === null || (this.waiting && outcome.error)) continue;
+      if (this.asked === null || (this.waiting && outcome.error)) continue;
+      this.answered = address;
       this.state.value = { ...outcome, loading: this.waiting !== null };
     }
     this.running = false;
   }
 }
 
-/** Asks `route` whenever `params` or `version` change. With null `params`, asks nothing. */
-export function useQuery<T>(route: string, params: Params | null, version: unknown = ""): Query<T> {
-  const loader = useMemo(() => new Loader<T>(), []);
-  const key = params && `${routeUrl(route, params)} ${version}`;
-  useEffect(() => loader.request(key, () => get<T>(route, params ?? {})), [key]);
-  useEffect(() => () => loader.request(null, () => get<T>(route)), []);
+function useLoader<T>(request: Request, load: Load<T>): Query<T> {
+  const loader = useMemo(() => new Loader(load), []);
+  useLayoutEffect(() => loader.request(request));
+  useLayoutEffect(() => () => loader.request({ ...request, params: null }), []);
   const state = loader.state.value;
-  if (key === null) return IDLE;
+  if (request.params === null) return IDLE;
   return state === IDLE ? { ...IDLE, loading: true } : state;
 }
 
-/** The same outside a component: `describe` reads signals, and gives the key and the load. */
-export function follow<T>(describe: () => [string, Load<T>] | null): ReadonlySignal<Query<T>> {
-  const loader = new Loader<T>();
-  effect(() => {
-    const [key, load] = describe() ?? [null, () => Promise.reject()];
-    loader.request(key, load);
-  });
+/** Asks `route` whenever `params` or `version` change. With null `params`, asks nothing. */
+export function useQuery<T>(route: string, params: Params | null, version: unknown = ""): Query<T> {
+  return useLoader<T>({ route, params, version }, loadWhole);
+}
+
+/** The same for a timeline: a new version fetches only what is new. */
+export function useTimeline<T extends Timeline>(route: string, params: Params | null, version: unknown) {
+  return useLoader<T>({ route, params, version }, loadTimeline);
+}
+
+/** The same outside a component; `describe` may read signals. */
+export function follow<T>(describe: () => Request, load: Load<T> = loadWhole): ReadonlySignal<Query<T>> {
+  const loader = new Loader(load);
+  effect(() => loader.request(describe()));
   return loader.state;
 }

@@ -1,14 +1,53 @@
 /** What the core routes answer; docs/http.md describes each field. */
+import type { Shape } from "../lib/format";
+import type { Grid } from "../lib/grid";
+import type { Kind } from "../lib/metrics";
+import type { Timeline } from "../lib/timeline";
 
 export interface RunList {
   runs: string[];
+  problems: string[];
+  first_view: string | null;
 }
 
 export interface RunInfo {
   run: string;
   revision: string;
-  steps: Float64Array;
+  outline_revision: string;
+  attempt: number;
+  attempts: { index: number; start_step: number; started: number; workers: number }[];
+  problems: string[];
+  steps: Timeline;
 }
+
+export interface Outline {
+  layers: { name: string; class_name: string | null }[];
+  kinds: Kind[];
+}
+
+export interface LoggedTensor {
+  name: string;
+  kind: Kind;
+  shape: Shape | null;
+  dtype: string | null;
+  absence: string | null;
+  has_snapshot: boolean;
+}
+
+export interface LayerDefinition {
+  class_name: string;
+  config: Record<string, unknown>;
+  weights: { name: string; shape: Shape; dtype: string; trainable: boolean }[];
+  calls: { name: string; input_shapes: Shape[]; output_shapes: Shape[] }[];
+}
+
+export interface LayerInfo {
+  name: string;
+  definition: LayerDefinition | null;
+  tensors: LoggedTensor[];
+}
+
+export type Heatmap = Grid<{ kind: Kind; metric: string; ratio: boolean; layers: string[] }>;
 
 export type Severity = "error" | "warning" | "note";
 
@@ -19,4 +58,32 @@ export interface Finding {
   step: number | null;
   message: string;
   advice: string;
+  symptoms: Finding[];
+  /** With `kind` and `metric`, the chart that shows it. */
+  name: string | null;
+  kind: Kind | null;
+  metric: string | null;
+}
+
+export interface Findings {
+  findings: Finding[];
+  checked: Record<string, string>;
+}
+
+export interface Comparison {
+  renamed: [own: string, other: string][];
+  unmatched: [name: string, kind: Kind][];
+  only_here: string[];
+  only_there: string[];
+  matched_layers: number;
+  common_steps: number;
+  parting: {
+    step: number;
+    layer: string;
+    name: string;
+    kind: Kind;
+    statistic: string;
+    own: number;
+    other: number;
+  } | null;
 }

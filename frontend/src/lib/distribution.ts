@@ -66,7 +66,7 @@ function byMagnitude(arrays: Arrays, column: number) {
 }
 
 export function distributions({ arrays }: HistogramTimeline, magnitude: boolean): Distribution[] {
-  return Array.from(arrays.first, (step, column) => {
+  const all = Array.from(arrays.first, (step, column) => {
     const binned = (magnitude ? byMagnitude : byValue)(arrays, column);
     const zeros = arrays.binned_zeros[column] as number;
     const total = binned.bins.reduce((sum, bin) => sum + bin.count, zeros);
@@ -74,6 +74,7 @@ export function distributions({ arrays }: HistogramTimeline, magnitude: boolean)
     const flags = arrays.flags[column] as number;
     return { ...(statistics as Record<Statistic, number>), ...binned, step, flags, zeros, total };
   });
+  return all.filter((one) => !Number.isNaN(one.count)); // Not logged at that step.
 }
 
 /** The range that shows the bulk of all of them; inverted when none has a finite value. */

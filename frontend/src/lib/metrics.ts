@@ -10,6 +10,9 @@ export const KIND_LABELS = {
   update: "Updates",
 } as const;
 
+/** For sentences: "the weight gradient of dense/kernel". */
+export const kindInWords = (kind: Kind) => kind.replace("_", " ");
+
 export type Kind = keyof typeof KIND_LABELS;
 export const KINDS = Object.keys(KIND_LABELS) as Kind[];
 
@@ -52,6 +55,12 @@ export const METRICS: readonly Metric[] = [
 
 export function metricById(id: string): Metric {
   return METRICS.find((candidate) => candidate.id === id) ?? (METRICS[0] as Metric);
+}
+
+/** A metric of one run over the same of another. */
+export function asRatio(of: Metric): Metric {
+  const format = (value: number) => `${formatNumber(value)}×`;
+  return { ...of, label: `${of.label}, ratio`, scale: "log", format };
 }
 
 /** The colours for a metric whose values run from `low` to `high`. */

@@ -20,6 +20,11 @@ test("an update replaces the unfinished column and adds the new ones", () => {
   assert.deepEqual(extend(before, timeline([], [], [], 2)), before);
 });
 
+test("wider columns pad the earlier ones", () => {
+  const joined = extend(timeline([0], [0], [1, 2]), timeline([1], [1], [3, 4, 5], 1));
+  assert.deepEqual([...joined.arrays.pairs], [1, 2, 0, 3, 4, 5]);
+});
+
 test("a step finds the column that holds it, or the closest", () => {
   const sparse = timeline([10, 100], [50, 200], [1, 2, 3, 4]);
   const columns = [0, 50, 70, 80, 999].map((step) => columnAt(sparse, step));

@@ -28,13 +28,21 @@ function mapArrays<T extends Timeline>(
 /** The whole timeline, from the `previous` one and the answer to its cursor. */
 export function extend<T extends Timeline>(previous: T | undefined, update: T): T {
   if (!previous || update.kept === 0) return update;
-  const joined = mapArrays(previous, (old, width, name) => {
+  const addedColumns = update.arrays.first.length;
+  const joined = mapArrays(previous, (old, oldWidth, name) => {
     const added = (update.arrays as Record<string, Numbers>)[name] as Numbers;
-    const whole = new (old.constructor as new (size: number) => Numbers)(
-      update.kept * width + added.length,
-    );
-    whole.set(old.subarray(0, update.kept * width));
-    whole.set(added, update.kept * width);
+    // New columns can need more room: further bins, or numbers beyond float32.
+    const addedWidth = added.length / addedColumns || 0;
+    const width = Math.max(oldWidth, addedWidth);
+    const widest = added.BYTES_PER_ELEMENT > old.BYTES_PER_ELEMENT ? added : old;
+    const size = (update.kept + addedColumns) * width;
+    const whole = new (widest.constructor as new (size: number) => Numbers)(size);
+    for (let at = 0; at < update.kept; at++) {
+      whole.set(old.subarray(at * oldWidth, (at + 1) * oldWidth), at * width);
+    }
+    for (let at = 0; at < addedColumns; at++) {
+      whole.set(added.subarray(at * addedWidth, (at + 1) * addedWidth), (update.kept + at) * width);
+    }
     return whole;
   });
   return { ...joined, cursor: update.cursor };

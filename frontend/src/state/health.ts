@@ -1,8 +1,81 @@
-/** How each layer is doing at the selected step, for any view that colours or marks layers. */
-import { computed, type ReadonlySignal } from "@preact/signals";
-import type { Finding } from "../api/types";
-import type { ColorScale } from "../lib/colors";
-import type { Kind, Metric } from "../lib/metrics";
+/** How each layer is doing, for any view that colours or marks layers. */
+import { computed } from "@preact/signals";
+import { follow, loadTimeline } from "../api/query";
+import type { Finding, Findings, Heatmap } from "../api/types";
+import { type ColorScale, ratioScale } from "../lib/colors";
+import { cellAt, gridRange, NON_FINITE } from "../lib/grid";
+import { asRatio, type Kind, type Metric, metricById, metricScale, worstOf } from "../lib/metrics";
+import { bothRevisions, otherRun } from "./compare";
+import { dark } from "./host";
+import { atStep, openRun, outline, revision, view } from "./run";
+import { chosen, metric } from "./selection";
+import { zoom } from "./zoom";
+
+const EVERY_ROW = 200_000;
+const [LEAST_RATIO_RANGE, MOST_RATIO_RANGE] = [2, 1e4];
+
+/** The kinds that the metric can be taken of in this run. */
+export const offeredKinds = computed(() => {
+  const { kinds } = metric.value;
+  const logged = kinds.filter((candidate) => outline.value.data?.kinds.includes(candidate));
+  return logged.length > 0 ? logged : kinds;
+});
+
+/** The kind that the metric is taken of. */
+export const kind = computed(() => {
+  const offered = offeredKinds.value;
+  return offered.find((candidate) => candidate === chosen.kind.value) ?? (offered[0] as Kind);
+});
+
+const metricParams = computed(() => {
+  if (!openRun.value || view.value === "tensors") return null;
+  return { ...openRun.value, kind: kind.value, metric: metric.value.id, compare: otherRun.value };
+});
+
+export const heatmap = follow<Heatmap>(
+  () => ({
+    route: "heatmap",
+    params: metricParams.value && { ...metricParams.value, ...zoom.value },
+    version: bothRevisions.value,
+  }),
+  loadTimeline,
+);
+
+/** The heatmap's column at the selected step, with no rows merged. */
+export const profile = follow<Heatmap>(
+  () => ({
+    route: "heatmap",
+    params:
+      metricParams.value && atStep.value && view.value !== "layer"
+        ? { ...metricParams.value, ...atStep.value, rows: EVERY_ROW }
+        : null,
+    version: bothRevisions.value,
+  }),
+  loadTimeline,
+);
+
+const heatmapData = computed(() => heatmap.value.data);
+
+/** The heatmap with the metric that it holds, which trails the selected one while loading. */
+export const colored = computed(() => {
+  const data = heatmapData.value;
+  if (!data) return null;
+  const plain = metricById(data.head.metric);
+  const shown = data.head.ratio ? asRatio(plain) : plain;
+  const { low, high, median } = gridRange(data, shown.scale === "log");
+  if (!data.head.ratio) {
+    return { data, metric: shown, scale: metricScale(shown, low, high, dark.value), median };
+  }
+  const reach = Math.min(MOST_RATIO_RANGE, Math.max(LEAST_RATIO_RANGE, high, low && 1 / low));
+  return { data, metric: shown, scale: ratioScale(reach, dark.value), median: 1 };
+});
+
+/** The profile, unless it belongs to another metric than the heatmap's colours. */
+export const matchingProfile = computed(() => {
+  const [data, wanted] = [profile.value.data, heatmapData.value?.head];
+  const same = (["metric", "kind", "ratio"] as const).every((key) => data?.head[key] === wanted?.[key]);
+  return same ? data : undefined;
+});
 
 export interface LayerValues {
   readonly metric: Metric;
@@ -13,10 +86,62 @@ export interface LayerValues {
   worst(names: Iterable<string>): number | undefined;
 }
 
+/** The rows of a heatmap by the tensor, call and layer that each belongs to. */
+export function rowsByName({ head }: Heatmap): Map<string, number[]> {
+  const rows = new Map<string, number[]>();
+  head.names.forEach((name, index) => {
+    const layer = head.layers[index] as string;
+    const call = name.startsWith(layer) ? layer + (/^#\d+/.exec(name.slice(layer.length)) ?? "") : layer;
+    for (const key of new Set([name, call, layer])) {
+      rows.set(key, [...(rows.get(key) ?? []), Math.floor(index / head.names_per_row)]);
+    }
+  });
+  return rows;
+}
+
 /** The Overview's metric at the selected step; null until it has loaded. */
-export const layerValues: ReadonlySignal<LayerValues | null> = computed(() => null);
+export const layerValues = computed((): LayerValues | null => {
+  const [shown, data] = [colored.value, matchingProfile.value];
+  if (!shown || !data) return null;
+  const rows = rowsByName(data);
+  const valuesOf = (name: string) =>
+    // Every call of a shared layer has that layer's weights.
+    (rows.get(name) ?? rows.get(name.replace(/#\d+/g, "")) ?? []).flatMap((row) => {
+      const { low, high, marks } = cellAt(data, row, 0);
+      if (marks & NON_FINITE) return [Number.NaN];
+      // An infinite ratio (to zero) is the end of the scale, not a broken tensor.
+      return Number.isNaN(low) ? [] : [low, high].map((v) => Math.min(v, Number.MAX_VALUE));
+    });
+  return {
+    metric: shown.metric,
+    kind: data.head.kind,
+    scale: shown.scale,
+    worst: (names) => worstOf(shown.metric, [...names].flatMap(valuesOf), shown.median),
+  };
+});
+
+export const findings = follow<Findings>(() => ({
+  route: "findings",
+  params: openRun.value,
+  version: revision.value,
+}));
+
+const SEVERITIES = ["error", "warning", "note"];
+
+export const bySeverity = (a: Finding, b: Finding) =>
+  SEVERITIES.indexOf(a.severity) - SEVERITIES.indexOf(b.severity);
+
+const findingsData = computed(() => findings.value.data);
 
 /** The findings of each layer that has some, the most severe first. */
-export const findingsByLayer: ReadonlySignal<ReadonlyMap<string, Finding[]>> = computed(
-  () => new Map(),
-);
+export const findingsByLayer = computed((): ReadonlyMap<string, Finding[]> => {
+  const byLayer = new Map<string, Finding[]>();
+  for (const finding of findingsData.value?.findings.toSorted(bySeverity) ?? []) {
+    if (finding.layer === null) continue;
+    // A finding may name one call or output of its layer.
+    for (const key of new Set([finding.layer, finding.layer.replace(/#\d+|:[^/]*$/g, "")])) {
+      byLayer.set(key, [...(byLayer.get(key) ?? []), finding]);
+    }
+  }
+  return byLayer;
+});

@@ -1,5 +1,5 @@
 /** What the page takes from the TensorBoard around it: the theme and the signal to reload. */
-import { effect, signal } from "@preact/signals";
+import { computed, signal } from "@preact/signals";
 
 function findHost(): Window {
   try {
@@ -25,6 +25,14 @@ export function token(name: string): string {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 }
 
+export const palette = computed(() => ({
+  first: token("first"),
+  second: token("second"),
+  page: token("page"),
+  muted: token("muted"),
+  nan: token("nan"),
+}));
+
 export function followTheme(): void {
   const preference = matchMedia("(prefers-color-scheme: dark)");
   const update = () => {
@@ -38,14 +46,11 @@ export function followTheme(): void {
   update();
 }
 
-/** Reloads on TensorBoard's button, and every few seconds while `wanted` and on screen. */
-export function followReloads(wanted: () => boolean): void {
+export const onScreen = () => !document.hidden && document.body.clientWidth > 0;
+
+/** Reloads on TensorBoard's button, and every few seconds while on screen. */
+export function followReloads(): void {
   const reload = () => reloads.value++;
   if (window.frameElement) Object.assign(window.frameElement, { reload });
-  effect(() => {
-    if (!wanted()) return;
-    const onScreen = () => !document.hidden && document.body.clientWidth > 0;
-    const timer = setInterval(() => onScreen() && reload(), POLL_MILLISECONDS);
-    return () => clearInterval(timer);
-  });
+  setInterval(() => onScreen() && reload(), POLL_MILLISECONDS);
 }

@@ -1,6 +1,6 @@
 /** The one selection that every view shares. `run.ts` resolves it against what was logged. */
 import { batch, computed } from "@preact/signals";
-import { type Kind, metricById } from "../lib/metrics";
+import { metricById } from "../lib/metrics";
 import { urlParam } from "./url";
 
 export const VIEWS = ["overview", "layer", "tensors", "graph"] as const;
@@ -18,6 +18,11 @@ export const chosen = {
   kind: urlParam("kind"),
   /** A tensor of the layer; with `kind`, it names one logged tensor. */
   name: urlParam("name"),
+  search: urlParam("search"),
+  /** The steps that charts show, as `first-last`. */
+  zoom: urlParam("zoom"),
+  /** How the Layer view draws a tensor over time. */
+  chart: urlParam("chart"),
 };
 
 type Selection = Record<Exclude<keyof typeof chosen, "view" | "step">, string> & {
@@ -38,8 +43,3 @@ export function select(changes: Partial<Selection>): void {
 /** The selected layer's name; empty for none. */
 export const layer = computed(() => chosen.layer.value);
 export const metric = computed(() => metricById(chosen.metric.value));
-/** The kind that the metric is taken of. */
-export const kind = computed(() => {
-  const { kinds } = metric.value;
-  return kinds.find((candidate) => candidate === chosen.kind.value) ?? (kinds[0] as Kind);
-});

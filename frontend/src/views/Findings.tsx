@@ -1,0 +1,109 @@
+/** What went wrong, where and when, with the way to the chart that shows it. */
+import type { Finding } from "../api/types";
+import { Notice } from "../charts/controls";
+import { formatCount, plural } from "../lib/format";
+import { METRICS } from "../lib/metrics";
+import { findings } from "../state/health";
+import { select } from "../state/selection";
+import "./findings.css";
+
+const ruleInWords = (rule: string) => rule.replace("non_", "non-").replaceAll("_", " ");
+
+export function SeverityMark({ finding }: { finding: Finding }) {
+  const words = `${finding.severity}: ${ruleInWords(finding.rule)}`;
+  return <span class={`severity ${finding.severity}`} role="img" aria-label={words} title={words} />;
+}
+
+function show({ layer, step, name, kind, metric, rule }: Finding): void {
+  const hasCurve = METRICS.some(({ id }) => id === metric);
+  const withoutChart = rule === "retracing" ? "graph" : "overview";
+  select({
+    view: layer === null || name === null ? withoutChart : "layer",
+    layer: layer ?? "",
+    name: name ?? "",
+    step,
+    zoom: "",
+    search: "",
+    ...(kind && { kind }),
+    ...(hasCurve && { metric: metric ?? "", chart: "curve" }),
+    ...(metric === "units" && { chart: "units" }),
+  });
+}
+
+function Place({ finding: { layer, step } }: { finding: Finding }) {
+  return (
+    <>
+      {layer !== null && <code>{layer}</code>}
+      {step !== null && <span class="muted">step {formatCount(step)}</span>}
+    </>
+  );
+}
+
+export function FindingCard({ finding }: { finding: Finding }) {
+  const { rule, severity, message, advice, symptoms } = finding;
+  return (
+    <article class={`notice finding ${severity}`}>
+      <SeverityMark finding={finding} />
+      <div>
+        <h2>
+          <span class="finding-rule">{ruleInWords(rule)}</span>
+          <Place finding={finding} />
+        </h2>
+        <p>{message}</p>
+        <p class="muted">{advice}</p>
+        {symptoms.length > 0 && (
+          <details>
+            <summary>{plural(symptoms.length, "symptom")} of this</summary>
+            <ul>
+              {symptoms.map((symptom) => (
+                <li key={symptom.message}>
+                  <button type="button" class="link" onClick={() => show(symptom)}>
+                    {ruleInWords(symptom.rule)}
+                  </button>
+                  : {symptom.message}
+                </li>
+              ))}
+            </ul>
+          </details>
+        )}
+      </div>
+      <button type="button" class="button" onClick={() => show(finding)}>
+        Show
+      </button>
+    </article>
+  );
+}
+
+export function Findings() {
+  const { data, error } = findings.value;
+  if (error) return <Notice>The run could not be checked: {error}</Notice>;
+  if (!data) return <p class="notice findings muted">Checking the run…</p>;
+  const faults = data.findings.filter(({ severity }) => severity !== "note");
+  return (
+    <section class="findings" aria-label="Findings">
+      {faults.length === 0 && <AllClear checked={data.checked} />}
+      {data.findings.map((finding) => (
+        <FindingCard key={finding.message} finding={finding} />
+      ))}
+    </section>
+  );
+}
+
+function AllClear({ checked }: { checked: Record<string, string> }) {
+  const rules = Object.entries(checked);
+  return (
+    <details class="notice good all-clear">
+      <summary>
+        <strong>No problems found.</strong>{" "}
+        <span class="muted">Checked: {rules.map(([rule]) => ruleInWords(rule)).join(", ")}.</span>
+      </summary>
+      <ul>
+        {rules.map(([rule, description]) => (
+          <li key={rule}>
+            {ruleInWords(rule)}: <span class="muted">{description}</span>
+          </li>
+        ))}
+      </ul>
+    </details>
+  );
+}

@@ -1,0 +1,94 @@
+import { useQuery } from "../../api/query";
+import type { LayerInfo, LoggedTensor } from "../../api/types";
+import { Empty, Notice, Segmented } from "../../charts/controls";
+import { formatShape } from "../../lib/format";
+import { findingsByLayer } from "../../state/health";
+import { shownLayer } from "../../state/layers";
+import { openRun, outline, outlineRevision } from "../../state/run";
+import { select } from "../../state/selection";
+import { FindingCard } from "../Findings";
+import { MetricSelect } from "../MetricPicker";
+import { ZoomReset } from "../overSteps";
+import { LayerHeading } from "./LayerHeading";
+import { axis, CHARTS, chart, magnitude } from "./options";
+import { TensorCard } from "./TensorCard";
+import { UnitsCard } from "./UnitsCard";
+import "./layer.css";
+
+const AXES = [
+  ["value", "Value"],
+  ["magnitude", "Log magnitude"],
+] as const;
+
+export function useLayer(layer: string | null) {
+  const params = openRun.value && layer !== null ? { ...openRun.value, layer } : null;
+  return useQuery<LayerInfo>("layer", params, outlineRevision.value);
+}
+
+export function LayerView() {
+  const { data, error, loading } = useLayer(shownLayer.value);
+  if (shownLayer.value === null) return outline.value.data ? <Empty title="No layer to show" /> : null;
+  return (
+    <div class="layer" key={data?.name} aria-busy={loading}>
+      <Notice>{error}</Notice>
+      {data && (
+        <>
+          <LayerHeading {...data} />
+          {findingsByLayer.value.get(data.name)?.map((finding) => (
+            <FindingCard key={finding.message} finding={finding} />
+          ))}
+          <ChartOptions />
+          {groups(data.tensors).map(([key, tensors]) => (
+            <TensorGroup key={key} layer={data.name} tensors={tensors} />
+          ))}
+        </>
+      )}
+    </div>
+  );
+}
+
+function ChartOptions() {
+  const pickAxis = (id: string) => {
+    axis.value = id;
+  };
+  return (
+    <div class="toolbar layer-options">
+      <Segmented label="Chart" value={chart.value} options={CHARTS} onChange={(id) => select({ chart: id })} />
+      <Segmented label="Axis" value={magnitude.value ? "magnitude" : "value"} options={AXES} onChange={pickAxis} />
+      {chart.value === "curve" && <MetricSelect />}
+      <ZoomReset />
+    </div>
+  );
+}
+
+const isOutput = ({ kind }: LoggedTensor) => kind.startsWith("activation");
+
+/** Each output and each weight, with its kinds. */
+function groups(tensors: LoggedTensor[]): [string, LoggedTensor[]][] {
+  const found = new Map<string, LoggedTensor[]>();
+  for (const tensor of tensors) {
+    const key = `${isOutput(tensor)} ${tensor.name}`;
+    found.set(key, [...(found.get(key) ?? []), tensor]);
+  }
+  return [...found];
+}
+
+function TensorGroup({ layer, tensors }: { layer: string; tensors: LoggedTensor[] }) {
+  const logged = tensors.find(({ shape }) => shape) ?? (tensors[0] as LoggedTensor);
+  const rest = logged.name.startsWith(layer) ? logged.name.slice(layer.length) : logged.name;
+  const title = isOutput(logged) ? `Output ${rest}` : rest.replace(/^\//, "") || logged.name;
+  const hasUnits = logged.kind === "activation" && (logged.shape?.length ?? 0) >= 2;
+  return (
+    <section class="layer-group">
+      <h2>
+        {title} <span class="muted">{logged.shape && `${formatShape(logged.shape)}, ${logged.dtype}`}</span>
+      </h2>
+      <div class="layer-cards">
+        {tensors.map((tensor) => (
+          <TensorCard key={tensor.kind} layer={layer} tensor={tensor} />
+        ))}
+        {hasUnits && <UnitsCard tensor={logged} />}
+      </div>
+    </section>
+  );
+}

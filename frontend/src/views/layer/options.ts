@@ -1,0 +1,15 @@
+/** How the Layer view draws; both choices live in the URL. */
+import { computed } from "@preact/signals";
+import { chosen } from "../../state/selection";
+import { urlParam } from "../../state/url";
+
+export const CHARTS = [
+  ["ridges", "Ridges"],
+  ["bands", "Percentiles"],
+  ["curve", "Curves"],
+] as const;
+
+export const chart = computed(() => CHARTS.find(([id]) => id === chosen.chart.value)?.[0] ?? "ridges");
+
+export const axis = urlParam("axis", "value");
+export const magnitude = computed(() => axis.value === "magnitude");

@@ -1,0 +1,68 @@
+/** Where two runs part, and which layers have no counterpart. */
+import type { Comparison } from "../../api/types";
+import { Notice } from "../../charts/controls";
+import { formatCount, formatNumber, plural } from "../../lib/format";
+import { kindInWords } from "../../lib/metrics";
+import { comparison, otherRun } from "../../state/compare";
+import { run } from "../../state/run";
+import { select } from "../../state/selection";
+
+const STATISTICS: Record<string, string> = {
+  std: "spread",
+  min: "minimum",
+  max: "maximum",
+  nan: "NaN count",
+  inf: "count of infinities",
+};
+
+export function ComparisonSummary() {
+  const { data, error } = comparison.value;
+  if (!data) return <Notice>{error}</Notice>;
+  const lists = [
+    [`Only in ${run.value}`, data.only_here],
+    [`Only in ${otherRun.value}`, data.only_there],
+    ["Matched by position and shape", data.renamed.map((pair) => pair.join(" = "))],
+  ] as const;
+  return (
+    <section class="notice note comparison" aria-label="Comparison">
+      <Parting {...data} />{" "}
+      <span class="muted">
+        Colours show {run.value} ÷ {otherRun.value}.
+      </span>
+      {lists
+        .filter(([, names]) => names.length > 0)
+        .map(([title, names]) => (
+          <details key={title}>
+            <summary>
+              {title} ({formatCount(names.length)})
+            </summary>
+            <code>{names.join(", ")}</code>
+          </details>
+        ))}
+    </section>
+  );
+}
+
+function Parting({ parting, matched_layers, common_steps }: Comparison) {
+  if (matched_layers === 0) return <strong>The runs have no layer in common.</strong>;
+  if (common_steps === 0) return <strong>The runs have no logged step in common.</strong>;
+  if (!parting) {
+    const shared = `${plural(matched_layers, "layer")} and ${plural(common_steps, "step")}`;
+    return <strong>The runs agree in the {shared} that they share.</strong>;
+  }
+  const { step, layer, name, kind, statistic, own, other } = parting;
+  const show = () => select({ view: "layer", layer, name, kind, step, zoom: "", chart: "" });
+  return (
+    <>
+      <strong>
+        The runs part at step {formatCount(step)}, in{" "}
+        <button type="button" class="link" onClick={show}>
+          {layer}
+        </button>
+        :
+      </strong>{" "}
+      the {kindInWords(kind)} <code>{name}</code> has a {STATISTICS[statistic] ?? statistic} of{" "}
+      {formatNumber(own, 5)} against {formatNumber(other, 5)}.
+    </>
+  );
+}

@@ -1,0 +1,126 @@
+"""One tensor's histograms over time, and its units."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tb_layerlens.reading.cache import Cache
+from tb_layerlens.reading.data import RunData
+from tb_layerlens.records.measurement import ALL_VALUES, EMPTY_HISTOGRAMS, Array, Units
+from tb_layerlens.records.names import Key
+from tb_layerlens.views.metrics import NON_FINITE, PRESENT, evaluate
+from tb_layerlens.views.timeline import Timeline, Window, padded, timeline
+
+_STATISTICS = ("count", "nan", "inf", "zero", "min", "max", "mean", "std", "norm", "flags")
+_SPIKE_FACTOR = 3
+_MOST_UNIT_ROWS = 256
+_STEPS_TRIED_FOR_UNITS = 16
+SATURATED_FROM = math.ceil(0.95 * ALL_VALUES)
+
+_STANDOUTS = Cache(16 * 2**20)
+
+
+def histograms(data: RunData, key: Key, window: Window) -> Timeline:
+    """A column is one real step: the first with a NaN, else a spike, else the last."""
+    names = data.names(key.kind)
+
+    def fill(steps: Sequence[int], stride: int) -> dict[str, Array]:
+        if stride > 1 and steps:
+            steps = _standouts(data, key.kind, steps, stride)[:, names.index(key.name)].tolist()
+        table = data.table(key.kind, _STATISTICS, [key.name], steps)
+        found = [one or EMPTY_HISTOGRAMS for one in data.histograms(key.name, key.kind, steps)]
+        widths = np.ldexp(1.0, np.array([min(one.exponent, 1023) for one in found], np.int32))
+        with np.errstate(over="ignore"):
+            first_cuts = widths * [one.first_cut for one in found]
+        return {
+            "first": np.array(steps, np.float64),
+            "last": np.array(steps, np.float64),
+            **{column: table[column][0] for column in _STATISTICS},
+            "bins": np.array([len(one.value_counts) for one in found], np.float64),
+            "first_cut": first_cuts,
+            "bin_width": widths,
+            "counts": padded([one.value_counts for one in found], np.uint32),
+            "binned_zeros": np.array([one.zeros for one in found], np.float64),
+            "first_octave": np.array([one.first_octave for one in found], np.float64),
+            "octave_counts": padded([one.octave_counts for one in found], np.uint32),
+        }
+
+    return timeline(data, window, key._asdict(), fill, rows=len(names))
+
+
+def _standouts(data: RunData, kind: str, steps: Sequence[int], stride: int) -> Array:
+    """Columns × names. Reading all names costs hardly more than one, and the next layer none."""
+    wanted = (data.revision, kind, steps[0], steps[-1], stride)
+    chosen: Array | None = _STANDOUTS.get(wanted)
+    if chosen is None:
+        (peaks,), marks = evaluate(data, kind, ["abs_max"], data.names(kind), steps)
+        columns = [
+            at + _standout(peaks[at : at + stride], marks[at : at + stride])
+            for at in range(0, len(steps), stride)
+        ]
+        chosen = np.array(steps)[np.array(columns)]
+        _STANDOUTS.put(wanted, chosen, chosen.nbytes + 1024)
+    return chosen
+
+
+def _standout(peaks: Array, marks: Array) -> Array:
+    last: Array = len(marks) - 1 - (marks[::-1] & PRESENT).argmax(axis=0)
+    peaks = np.nan_to_num(peaks)
+    spiked = peaks.max(axis=0) / _SPIKE_FACTOR > np.take_along_axis(peaks, last[None], 0)[0]
+    broken = marks & NON_FINITE
+    usual = np.where(spiked, peaks.argmax(axis=0), last)
+    chosen: Array = np.where(broken.any(axis=0), broken.argmax(axis=0), usual)
+    return chosen
+
+
+def units(data: RunData, key: Key, window: Window) -> Timeline:
+    """How much of each unit's output is active and saturated, at one step of each column."""
+
+    def fill(steps: Sequence[int], stride: int) -> dict[str, Array]:
+        found = _latest_units(data, key.name, steps, stride)
+        none = np.zeros(0, np.uint8)
+        active = [one.active if one else none for _, one in found]
+        saturated = [_saturated(one) if one else none for _, one in found]
+        return {
+            "step": np.array([step for step, _ in found], np.float64),
+            "units": np.array(list(map(len, active)), np.uint32),
+            "dead_units": np.array([(one == 0).sum() for one in active], np.uint32),
+            "saturated_units": np.array(
+                [(s >= SATURATED_FROM).sum() for s in saturated], np.uint32
+            ),
+            "active": padded([_grouped(np.minimum, one) for one in active], np.uint8),
+            "saturated": padded([_grouped(np.maximum, one) for one in saturated], np.uint8),
+        }
+
+    head = {"name": key.name, "most_rows": _MOST_UNIT_ROWS, "saturated_from": SATURATED_FROM}
+    return timeline(data, window, head, fill)
+
+
+def _latest_units(
+    data: RunData, name: str, steps: Sequence[int], stride: int
+) -> list[tuple[int, Units | None]]:
+    """Units may be logged less often than the rest, so each column is searched from its end."""
+    columns = [steps[at : at + stride] for at in range(0, len(steps), stride)]
+    found: list[tuple[int, Units | None]] = [(column[-1], None) for column in columns]
+    for back in range(1, min(stride, _STEPS_TRIED_FOR_UNITS) + 1):
+        tries = {
+            index: column[-back]
+            for index, column in enumerate(columns)
+            if found[index][1] is None and back <= len(column)
+        }
+        for (index, step), one in zip(tries.items(), data.units(name, tries.values()), strict=True):
+            found[index] = (step, one)
+    return found
+
+
+def _saturated(one: Units) -> Array:
+    """Exact zeros count as near zero too, but a quiet ReLU is not saturated."""
+    near_zero = np.maximum(0, one.low.astype(np.int16) - (ALL_VALUES - one.active))
+    shares: Array = np.minimum(ALL_VALUES, one.high + near_zero)
+    return shares
+
+
+def _grouped(merge: np.ufunc, shares: Array) -> Array:
+    per_row = -(-len(shares) // _MOST_UNIT_ROWS)
+    return merge.reduceat(shares, np.arange(0, len(shares), per_row)) if per_row > 1 else shares
