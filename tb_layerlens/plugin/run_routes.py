@@ -11,6 +11,7 @@ from tb_layerlens.records.format import MAX_SERIES, MAX_STEP
 from tb_layerlens.records.names import ACTIVATION, KINDS, Key
 from tb_layerlens.views import grid, histograms
 from tb_layerlens.views.comparison import compare_runs
+from tb_layerlens.views.findings import findings
 from tb_layerlens.views.metrics import metrics_of
 from tb_layerlens.views.outline import describe_layer, outline
 from tb_layerlens.views.timeline import Window, timeline
@@ -31,6 +32,7 @@ class RunRoutes:
         return {
             "run": self._run,
             "outline": lambda query: outline(self._context.run_data(query)),
+            "findings": lambda query: findings(self._context.run_data(query)),
             "layer": self._layer,
             "heatmap": self._heatmap,
             "training": self._training,

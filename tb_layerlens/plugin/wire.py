@@ -22,6 +22,29 @@ Path = tuple[str | int, ...]
 
 def encode(answer: object) -> tuple[bytes, str]:
     """The body and its content type. Arrays arrive flat, in C order."""
+    header, data = _split(answer)
+    if not header["arrays"] and not header["numbers"]:
+        return _dump(header["value"]), JSON_TYPE
+    return _joined(header, data), PACKED_TYPE
+
+
+def pack(answer: object) -> bytes:
+    """The packed form, whether or not the answer needs it."""
+    return _joined(*_split(answer))
+
+
+def encode_json(answer: object) -> bytes:
+    """Plain JSON for scripts: arrays as nested lists, non-finite numbers as strings."""
+
+    def spell_out(value: Any, path: Path) -> object:
+        if isinstance(value, np.ndarray):
+            return _plain(_typed(value).tolist(), path, spell_out)
+        return json.dumps(value)
+
+    return _dump(_plain(answer, (), spell_out))
+
+
+def _split(answer: object) -> tuple[dict[str, object], bytearray]:
     arrays: list[tuple[Path, str, int, int]] = []
     numbers: list[tuple[Path, str]] = []
     data = bytearray()
@@ -35,22 +58,13 @@ def encode(answer: object) -> tuple[bytes, str]:
             numbers.append((path, json.dumps(value)))
 
     value = _plain(answer, (), set_aside)
-    if not arrays and not numbers:
-        return _dump(value), JSON_TYPE
-    header = _dump({"value": value, "arrays": arrays, "numbers": numbers})
-    header += b" " * (-(4 + len(header)) % 8)
-    return struct.pack("<I", len(header)) + header + data, PACKED_TYPE
+    return {"value": value, "arrays": arrays, "numbers": numbers}, data
 
 
-def encode_json(answer: object) -> bytes:
-    """Plain JSON for scripts: arrays as nested lists, non-finite numbers as strings."""
-
-    def spell_out(value: Any, path: Path) -> object:
-        if isinstance(value, np.ndarray):
-            return _plain(_typed(value).tolist(), path, spell_out)
-        return json.dumps(value)
-
-    return _dump(_plain(answer, (), spell_out))
+def _joined(header: object, data: bytearray) -> bytes:
+    text = _dump(header)
+    text += b" " * (-(4 + len(text)) % 8)
+    return struct.pack("<I", len(text)) + text + data
 
 
 def _plain(value: Any, path: Path, special: Callable[[Any, Path], object]) -> object:

@@ -56,13 +56,14 @@ def tensorboard(tmp_path_factory):
     """`tensorboard(logdir, *flags)` starts a `Server` that lives until the module ends."""
     processes = []
 
-    def start(logdir, *flags):
+    def start(logdir, *flags, program=None, env=None, cwd=REPOSITORY):
         console = tmp_path_factory.mktemp("tensorboard") / "console.txt"
-        command = [sys.executable, "-c", WITHOUT_TENSORFLOW, "--host=127.0.0.1", "--port=0"]
+        program = program or [sys.executable, "-c", WITHOUT_TENSORFLOW]
+        command = [*map(str, program), "--host=127.0.0.1", "--port=0"]
         command += [f"--logdir={logdir}"] if logdir else []
         with console.open("w") as output:
             process = subprocess.Popen(
-                [*command, *map(str, flags)], stdout=output, stderr=output, cwd=REPOSITORY
+                [*command, *map(str, flags)], stdout=output, stderr=output, cwd=cwd, env=env
             )
         processes.append(process)
         deadline = time.monotonic() + PATIENCE_SECONDS

@@ -32,11 +32,13 @@ export function embeddedTransport(): Transport | null {
       // Timelines were recorded whole, and the steps asked for are cut from them.
       const { first, last, columns: _columns, rows: _rows, cursor: _cursor, ...rest } = params;
       const body = (await answers).get(routeUrl(route, rest));
-      if (!body) throw new Error("This report leaves that out. TensorBoard shows it from the logs.");
+      if (!body)
+        throw new Error("This report leaves that out. TensorBoard shows it from the logs.");
       const answer = unpack(body.slice().buffer) as { error?: string };
       if (answer.error) throw new Error(answer.error);
       return first == null ? answer : crop(answer as Timeline, Number(first), Number(last));
     },
-    layoutWorker: () => new Worker(URL.createObjectURL(new Blob([atob(worker)], { type: "text/javascript" }))),
+    layoutWorker: () =>
+      new Worker(URL.createObjectURL(new Blob([atob(worker)], { type: "text/javascript" }))),
   };
 }

@@ -27,7 +27,11 @@ const IDLE = { data: undefined, error: undefined, loading: false };
 const loadWhole = <T>(route: string, params: Params) => get<T>(route, params);
 
 /** Asks only for the columns that `previous` lacks. */
-export async function loadTimeline<T extends Timeline>(route: string, params: Params, previous?: T) {
+export async function loadTimeline<T extends Timeline>(
+  route: string,
+  params: Params,
+  previous?: T,
+) {
   return extend(previous, await get<T>(route, { ...params, cursor: previous?.cursor }));
 }
 
@@ -85,12 +89,19 @@ export function useQuery<T>(route: string, params: Params | null, version: unkno
 }
 
 /** The same for a timeline: a new version fetches only what is new. */
-export function useTimeline<T extends Timeline>(route: string, params: Params | null, version: unknown) {
+export function useTimeline<T extends Timeline>(
+  route: string,
+  params: Params | null,
+  version: unknown,
+) {
   return useLoader<T>({ route, params, version }, loadTimeline);
 }
 
 /** The same outside a component; `describe` may read signals. */
-export function follow<T>(describe: () => Request, load: Load<T> = loadWhole): ReadonlySignal<Query<T>> {
+export function follow<T>(
+  describe: () => Request,
+  load: Load<T> = loadWhole,
+): ReadonlySignal<Query<T>> {
   const loader = new Loader(load);
   effect(() => loader.request(describe()));
   return loader.state;

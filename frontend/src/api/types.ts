@@ -55,7 +55,9 @@ export interface Finding {
   rule: string;
   severity: Severity;
   layer: string | null;
-  step: number | null;
+  step: number;
+  /** Set when only a range of steps is known. */
+  last_step: number | null;
   message: string;
   advice: string;
   symptoms: Finding[];

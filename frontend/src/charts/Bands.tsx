@@ -1,7 +1,7 @@
 /** Percentiles over time, as nested bands around the median. */
 import { useCallback, useMemo } from "preact/hooks";
 import { valueAxis } from "../lib/axis";
-import { type Distribution, quantile, sharedRange } from "../lib/distribution";
+import { type Distribution, quantile, sharedRange, usualRange } from "../lib/distribution";
 import { formatNumber, formatSteps } from "../lib/format";
 import { type Fact, Facts } from "./Facts";
 import { apartFacts, closest, type HistoryProps, isBroken, valueTitle } from "./history";
@@ -13,9 +13,22 @@ import { StepCursor } from "./StepCursor";
 const BANDS = [0, 0.05, 0.25];
 const READOUT = { max: 1, "95%": 0.95, "75%": 0.75, median: 0.5, "25%": 0.25, "5%": 0.05, min: 0 };
 
-export function Bands({ own, other, magnitude, steps, step, palette, onStep, label }: HistoryProps) {
+export function Bands({
+  own,
+  other,
+  magnitude,
+  steps,
+  step,
+  palette,
+  onStep,
+  label,
+}: HistoryProps) {
   const y = useMemo(
-    () => valueAxis(...sharedRange([...own, ...other]), { log: magnitude, vertical: true }),
+    () =>
+      valueAxis(...(magnitude ? sharedRange : usualRange)([...own, ...other]), {
+        log: magnitude,
+        vertical: true,
+      }),
     [own, other, magnitude],
   );
 
@@ -25,7 +38,9 @@ export function Bands({ own, other, magnitude, steps, step, palette, onStep, lab
         all.flatMap((one) => {
           const down = clamp(y.position(quantile(one, share))) * (height - 2) + 1;
           const across = all.length === 1 ? [-0.4, 0.4] : [0];
-          return across.map((side): Point => [(steps.position(one.step) + side * steps.slot) * width, down]);
+          return across.map(
+            (side): Point => [(steps.position(one.step) + side * steps.slot) * width, down],
+          );
         });
       const finite = own.filter((one) => one.total > 0);
       context.fillStyle = palette.first;
@@ -46,14 +61,18 @@ export function Bands({ own, other, magnitude, steps, step, palette, onStep, lab
       context.font = "7px sans-serif";
       for (const one of magnitude ? [] : finite) {
         const across = steps.position(one.step) * width;
-        if (y.position(one.max) < -1) context.fillText("▲", across, 7);
-        if (y.position(one.min) > 2) context.fillText("▼", across, height - 1);
+        if (y.position(one.max) < -1 || y.position(one.high) < -0.001)
+          context.fillText("▲", across, 7);
+        if (y.position(one.min) > 2 || y.position(one.low) > 1.001)
+          context.fillText("▼", across, height - 1);
       }
       const reach = 0.5 / own.length;
-      const spans = own.filter(isBroken).map(({ step: at }) => [
-        (steps.position(at) - reach) * width,
-        (steps.position(at) + reach) * width,
-      ] as const);
+      const spans = own
+        .filter(isBroken)
+        .map(
+          ({ step: at }) =>
+            [(steps.position(at) - reach) * width, (steps.position(at) + reach) * width] as const,
+        );
       markNonFinite(context, spans, height, palette.nan);
     },
     [own, other, y, steps, palette],
@@ -68,12 +87,25 @@ export function Bands({ own, other, magnitude, steps, step, palette, onStep, lab
       return [name, `${exact ? "" : "≈ "}${formatNumber(quantile(one, share))}`];
     });
     const at = steps.position(one.step);
-    const content = <Facts title={formatSteps(one.step, one.step)} facts={[...facts, ...apartFacts(one)]} />;
+    const content = (
+      <Facts title={formatSteps(one.step, one.step)} facts={[...facts, ...apartFacts(one)]} />
+    );
     return { box: { left: at, right: at }, content };
   };
 
   return (
-    <Plot label={label} x={steps} y={y} xTitle="step" yTitle={valueTitle(magnitude)} gutter={64} grid="y" paint={paint} hover={hover} onPick={(at) => onStep(steps.stepAt(at))}>
+    <Plot
+      label={label}
+      x={steps}
+      y={y}
+      xTitle="step"
+      yTitle={valueTitle(magnitude)}
+      gutter={64}
+      grid="y"
+      paint={paint}
+      hover={hover}
+      onPick={(at) => onStep(steps.stepAt(at))}
+    >
       <StepCursor steps={steps} step={step} />
     </Plot>
   );

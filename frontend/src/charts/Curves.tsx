@@ -42,7 +42,12 @@ export function Curves({ curves, positive, format, steps, step, palette, onStep,
     return curves.map(({ name, cells }) => ({ name, cells: cells.filter(visible) }));
   }, [curves, steps]);
   const y = useMemo(
-    () => fitAxis(shown.flatMap((curve) => curve.cells), positive, format),
+    () =>
+      fitAxis(
+        shown.flatMap((curve) => curve.cells),
+        positive,
+        format,
+      ),
     [shown, positive, format],
   );
   const middle = ({ first, last }: Cell) => (steps.position(first) + steps.position(last)) / 2;
@@ -51,10 +56,13 @@ export function Curves({ curves, positive, format, steps, step, palette, onStep,
     (context, width, height) => {
       for (const [index, { cells }] of [...shown.entries()].reverse()) {
         const broken = cells.filter(({ marks }) => marks & NON_FINITE);
-        const spans = broken.map(({ first, last }) => [
-          (steps.position(first) - steps.slot / 2) * width,
-          (steps.position(last) + steps.slot / 2) * width,
-        ] as const);
+        const spans = broken.map(
+          ({ first, last }) =>
+            [
+              (steps.position(first) - steps.slot / 2) * width,
+              (steps.position(last) + steps.slot / 2) * width,
+            ] as const,
+        );
         markNonFinite(context, spans, index === 0 ? height : 0, palette.nan);
         const points = cells.flatMap((cell) =>
           [...new Set([cell.high, cell.low])].map(
@@ -69,7 +77,9 @@ export function Curves({ curves, positive, format, steps, step, palette, onStep,
 
   const hover = (at: number) => {
     const distance = (cell: Cell) => Math.abs(middle(cell) - at);
-    const nearest = shown.map(({ cells }) => cells.toSorted((a, b) => distance(a) - distance(b))[0]);
+    const nearest = shown.map(
+      ({ cells }) => cells.toSorted((a, b) => distance(a) - distance(b))[0],
+    );
     const own = nearest[0];
     if (!own) return null;
     const facts = nearest.flatMap((cell, index): Fact[] => {
@@ -82,7 +92,16 @@ export function Curves({ curves, positive, format, steps, step, palette, onStep,
   };
 
   return (
-    <Plot {...plot} x={steps} y={y} yGap={28} grid="y" paint={paint} hover={hover} onPick={(at) => onStep(steps.stepAt(at))}>
+    <Plot
+      {...plot}
+      x={steps}
+      y={y}
+      yGap={28}
+      grid="y"
+      paint={paint}
+      hover={hover}
+      onPick={(at) => onStep(steps.stepAt(at))}
+    >
       <StepCursor steps={steps} step={step} />
     </Plot>
   );

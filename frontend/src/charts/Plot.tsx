@@ -104,12 +104,20 @@ export function Plot(props: PlotProps) {
         onPointerCancel={() => setPressed(null)}
       >
         {xTicks.map(({ position, label }) => (
-          <div key={position} class={props.grid === "x" ? "plot-x ruled" : "plot-x"} style={{ left: percent(position) }}>
+          <div
+            key={position}
+            class={props.grid === "x" ? "plot-x ruled" : "plot-x"}
+            style={{ left: percent(position) }}
+          >
             <span>{label}</span>
           </div>
         ))}
         {yTicks.map(({ position, label }) => (
-          <div key={position} class={props.grid === "y" ? "plot-y ruled" : "plot-y"} style={{ top: percent(position) }}>
+          <div
+            key={position}
+            class={props.grid === "y" ? "plot-y ruled" : "plot-y"}
+            style={{ top: percent(position) }}
+          >
             <span>
               <bdi>{label}</bdi>
             </span>
@@ -132,5 +140,10 @@ export function Plot(props: PlotProps) {
 
 function locate({ currentTarget, clientX, clientY }: PointerEvent) {
   const { left, top, width, height } = (currentTarget as Element).getBoundingClientRect();
-  return { x: clamp((clientX - left) / width), y: clamp((clientY - top) / height), clientX, clientY };
+  return {
+    x: clamp((clientX - left) / width),
+    y: clamp((clientY - top) / height),
+    clientX,
+    clientY,
+  };
 }

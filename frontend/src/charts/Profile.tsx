@@ -35,7 +35,9 @@ export function Profile({ title, names, cells, scale, format, ratio, palette, on
       const origin = scale.position(ratio ? 1 : 0) * (width - LEAST_BAR);
       context.textBaseline = "middle";
       // Where rows share a pixel, those with NaN go on top.
-      const order = [...cells.entries()].sort(([, a], [, b]) => (a.marks & NON_FINITE) - (b.marks & NON_FINITE));
+      const order = [...cells.entries()].sort(
+        ([, a], [, b]) => (a.marks & NON_FINITE) - (b.marks & NON_FINITE),
+      );
       for (const [index, { low, high, marks }] of order) {
         const middle = (index + 0.5) * row;
         const value = Math.abs(low) > Math.abs(high) ? low : high;
@@ -50,7 +52,8 @@ export function Profile({ title, names, cells, scale, format, ratio, palette, on
         const text = Number.isNaN(value) ? "NaN" : format(value);
         const room = context.measureText(text).width + 8;
         const inside = left + length + room > width && left < room;
-        const start = left + length + room > width ? (inside ? left + length : left) - room : left + length;
+        const start =
+          left + length + room > width ? (inside ? left + length : left) - room : left + length;
         context.fillStyle = inside ? inkOn(broken ? NAN_RGB : scale.ramp(position)) : palette.muted;
         context.fillText(text, start + 4, middle + 0.5);
       }
@@ -63,10 +66,22 @@ export function Profile({ title, names, cells, scale, format, ratio, palette, on
     const cell = cells[index];
     if (!cell) return null;
     const box = { top: index / cells.length, bottom: (index + 1) / cells.length };
-    return { box, content: <Facts title={names[index]} facts={[[title, describeCell(cell, format)]]} /> };
+    return {
+      box,
+      content: <Facts title={names[index]} facts={[[title, describeCell(cell, format)]]} />,
+    };
   };
 
   return (
-    <Plot label={title} x={x} xTitle={title} gutter={12} grid="x" paint={paint} hover={hover} onPick={(_, down) => onPick(slotAt(down, cells.length))} />
+    <Plot
+      label={title}
+      x={x}
+      xTitle={title}
+      gutter={12}
+      grid="x"
+      paint={paint}
+      hover={hover}
+      onPick={(_, down) => onPick(slotAt(down, cells.length))}
+    />
   );
 }

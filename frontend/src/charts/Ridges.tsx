@@ -1,7 +1,7 @@
 /** Histograms over time, one behind the other, the newest in front. */
 import { useCallback, useMemo } from "preact/hooks";
 import { type Axis, slotAt, valueAxis } from "../lib/axis";
-import { type Distribution, resample, sharedRange } from "../lib/distribution";
+import { type Distribution, resample, sharedRange, usualRange } from "../lib/distribution";
 import { formatNumber, formatShare, formatSteps } from "../lib/format";
 import { type Fact, Facts } from "./Facts";
 import { apartFacts, closest, type HistoryProps, isBroken, valueTitle } from "./history";
@@ -12,9 +12,19 @@ const CELLS = 56;
 /** A ridge's height, as a share of the chart's. */
 const RISE = 0.22;
 
-export function Ridges({ own, other, magnitude, steps, step, palette, onStep, label }: HistoryProps) {
+export function Ridges({
+  own,
+  other,
+  magnitude,
+  steps,
+  step,
+  palette,
+  onStep,
+  label,
+}: HistoryProps) {
   const x = useMemo(
-    () => valueAxis(...sharedRange([...own, ...other]), { log: magnitude }),
+    () =>
+      valueAxis(...(magnitude ? sharedRange : usualRange)([...own, ...other]), { log: magnitude }),
     [own, other, magnitude],
   );
   const lower = (position: number) => RISE + (0.99 - RISE) * position;
@@ -22,7 +32,9 @@ export function Ridges({ own, other, magnitude, steps, step, palette, onStep, la
   const y = useMemo<Axis>(
     () => ({
       ticks: (count) =>
-        steps.ticks(count * (1 - RISE)).map((tick) => ({ ...tick, position: lower(tick.position) })),
+        steps
+          .ticks(count * (1 - RISE))
+          .map((tick) => ({ ...tick, position: lower(tick.position) })),
     }),
     [steps],
   );
@@ -34,16 +46,19 @@ export function Ridges({ own, other, magnitude, steps, step, palette, onStep, la
         const scale = (RISE * (1 - one.zeros / one.total / 2)) / Math.max(...shares);
         const base = baseline(one.step);
         const rise = (share: number) => (base - (share * scale || 0)) * height;
-        const tops = shares.map((share, cell): Point => [((cell + 0.5) / CELLS) * width, rise(share)]);
+        const tops = shares.map(
+          (share, cell): Point => [((cell + 0.5) / CELLS) * width, rise(share)],
+        );
         return [[0, base * height], ...tops, [width, base * height]];
       };
+      context.textAlign = "center";
       for (const one of own) {
         const points = outline(one);
         context.beginPath();
         trace(context, points);
         context.fillStyle = palette.page;
         context.fill();
-        context.globalAlpha = 0.2 + 0.65 * steps.position(one.step);
+        context.globalAlpha = 0.45 + 0.5 * steps.position(one.step);
         context.fillStyle = palette.first;
         context.fill();
         context.globalAlpha = 1;
@@ -52,19 +67,43 @@ export function Ridges({ own, other, magnitude, steps, step, palette, onStep, la
         if (one.zeros > 0 && !magnitude) {
           const at = Math.min(width - 1, Math.max(1, x.position(0) * width));
           const top = base - (one.zeros / one.total) * RISE * height;
-          strokeLine(context, [[at, base], [at, top]], palette.muted, 2);
+          strokeLine(
+            context,
+            [
+              [at, base],
+              [at, top],
+            ],
+            palette.muted,
+            2,
+          );
         }
-        if (isBroken(one)) strokeLine(context, [[0, base], [width, base]], palette.nan, 2);
+        // An arrowhead says that this step reaches far beyond the edge.
+        context.fillStyle = palette.muted;
+        if (x.position(one.high) > 1.001) context.fillText("▸", width - 3, base + 3);
+        if (x.position(one.low) < -0.001) context.fillText("◂", 3, base + 3);
+        if (isBroken(one))
+          strokeLine(
+            context,
+            [
+              [0, base],
+              [width, base],
+            ],
+            palette.nan,
+            2,
+          );
       }
       context.globalAlpha = 0.7;
       for (const one of other.filter((one) => Math.abs(steps.position(one.step) - 0.5) < 0.5)) {
         // Its flat tails would rule lines all across the first run.
         const points = outline(one);
-        const flat = (at: number) => (points[at]?.[1] ?? Number.POSITIVE_INFINITY) > baseline(one.step) * height - 0.5;
-        const raised = points.map(([across, down], at): Point => [
-          across,
-          flat(at - 1) && flat(at) && flat(at + 1) ? Number.NaN : down,
-        ]);
+        const flat = (at: number) =>
+          (points[at]?.[1] ?? Number.POSITIVE_INFINITY) > baseline(one.step) * height - 0.5;
+        const raised = points.map(
+          ([across, down], at): Point => [
+            across,
+            flat(at - 1) && flat(at) && flat(at + 1) ? Number.NaN : down,
+          ],
+        );
         strokeLine(context, raised, palette.second, 0.75);
       }
     },
@@ -77,8 +116,13 @@ export function Ridges({ own, other, magnitude, steps, step, palette, onStep, la
     if (!one) return null;
     const cell = slotAt(across, CELLS);
     const [left, right, bottom] = [cell / CELLS, (cell + 1) / CELLS, baseline(one.step)];
-    const range = [left, right].map((at) => formatNumber(x.valueAt(at))).join(" to ");
-    const facts: Fact[] = [[range, formatShare(resample(one, x, CELLS)[cell] ?? 0)], ...apartFacts(one)];
+    const [from, to] = [left, right].map((at) => formatNumber(x.valueAt(at)));
+    const range =
+      cell === 0 ? `below ${to}` : cell === CELLS - 1 ? `from ${from}` : `${from} to ${to}`;
+    const facts: Fact[] = [
+      [range, formatShare(resample(one, x, CELLS)[cell] ?? 0)],
+      ...apartFacts(one),
+    ];
     const content = <Facts title={formatSteps(one.step, one.step)} facts={facts} />;
     return { box: { left, right, top: bottom, bottom }, content };
   };
@@ -88,8 +132,22 @@ export function Ridges({ own, other, magnitude, steps, step, palette, onStep, la
   };
 
   return (
-    <Plot label={label} x={x} y={y} xTitle={valueTitle(magnitude)} yTitle="step" gutter={56} yGap={26} grid="x" paint={paint} hover={hover} onPick={pick}>
-      {step !== null && <Overlay box={{ top: baseline(step), bottom: baseline(step) }} kind="cursor" />}
+    <Plot
+      label={label}
+      x={x}
+      y={y}
+      xTitle={valueTitle(magnitude)}
+      yTitle="step"
+      gutter={56}
+      yGap={26}
+      grid="x"
+      paint={paint}
+      hover={hover}
+      onPick={pick}
+    >
+      {step !== null && (
+        <Overlay box={{ top: baseline(step), bottom: baseline(step) }} kind="cursor" />
+      )}
     </Plot>
   );
 }

@@ -51,14 +51,18 @@ export function StepHistogram({ own, other, magnitude, palette, ...plot }: Props
         context.fillRect(clamp(x.position(0)) * (width - 3), height - rise, 3, rise);
       }
       if (!other) return;
-      const outline = bars(other).flatMap(({ left, right, top }): Point[] => [[left, top], [right, top]]);
+      const outline = bars(other).flatMap(({ left, right, top }): Point[] => [
+        [left, top],
+        [right, top],
+      ]);
       strokeLine(context, outline, palette.second);
     },
     [own, other, x, palette],
   );
 
   const hover = (across: number) => {
-    const bin = own.bins.find((candidate) => span(own, candidate).right >= across) ?? own.bins.at(-1);
+    const bin =
+      own.bins.find((candidate) => span(own, candidate).right >= across) ?? own.bins.at(-1);
     if (!bin) return null;
     const amount = `${formatCount(bin.count)} (${formatShare(bin.count / own.total)})`;
     const title = `${formatNumber(bin.from, 5)} to ${formatNumber(bin.to, 5)}`;

@@ -60,7 +60,12 @@ export function UnitMap({ units, dark, label, steps, step, onStep, onDrag }: Pro
             const unit = unitAt(units, row, column);
             if (!unit) return;
             const down = Raster.span(slot / rows.length, (slot + 1) / rows.length, raster.height);
-            raster.fill(across, down, unit.state ? STATES[unit.state] : grey(unit.active, dark), unit.state ? 1 : 0);
+            raster.fill(
+              across,
+              down,
+              unit.state ? STATES[unit.state] : grey(unit.active, dark),
+              unit.state ? 1 : 0,
+            );
           });
         }
       }),
@@ -72,7 +77,8 @@ export function UnitMap({ units, dark, label, steps, step, onStep, onDrag }: Pro
     const unit = unitAt(units, rows[slot] as number, column);
     if (!unit) return null;
     const at = units.arrays.step[column] as number;
-    const which = unit.first === unit.last ? `unit ${unit.first}` : `worst of units ${unit.first}–${unit.last}`;
+    const which =
+      unit.first === unit.last ? `unit ${unit.first}` : `worst of units ${unit.first}–${unit.last}`;
     const facts = [
       ["not zero", formatShare(unit.active)],
       ["near 0 or ±1", formatShare(unit.saturated)],
@@ -84,7 +90,18 @@ export function UnitMap({ units, dark, label, steps, step, onStep, onDrag }: Pro
   };
 
   return (
-    <Plot label={label} x={steps} y={y} xTitle="step" yTitle="unit, most troubled first" yGap={20} paint={paint} hover={hover} onPick={(at) => onStep(steps.stepAt(at))} onDrag={onDrag}>
+    <Plot
+      label={label}
+      x={steps}
+      y={y}
+      xTitle="step"
+      yTitle="unit, most troubled first"
+      yGap={20}
+      paint={paint}
+      hover={hover}
+      onPick={(at) => onStep(steps.stepAt(at))}
+      onDrag={onDrag}
+    >
       <StepCursor steps={steps} step={step} />
     </Plot>
   );

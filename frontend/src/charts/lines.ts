@@ -34,7 +34,10 @@ export function markNonFinite(
   color: string,
 ): void {
   context.fillStyle = color;
-  for (const [alpha, depth] of [[0.15, height], [1, 4]] as const) {
+  for (const [alpha, depth] of [
+    [0.15, height],
+    [1, 4],
+  ] as const) {
     context.globalAlpha = alpha;
     context.beginPath();
     for (const [left, right] of spans) context.rect(left, 0, Math.max(3, right - left), depth);

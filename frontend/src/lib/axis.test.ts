@@ -36,3 +36,8 @@ test("logged steps are evenly spaced, whatever their gaps", () => {
   assert.deepEqual([-1, 0.6, 2].map(axis.stepAt), [0, 10, 1000]);
   assert.ok(axis.position(1001) > 1);
 });
+
+test("steps are labelled at round numbers", () => {
+  const axis = stepAxis(Array.from({ length: 200 }, (_, step) => step));
+  assert.deepEqual(labels(axis, 5), ["0", "50", "100", "150"]);
+});

@@ -117,14 +117,23 @@ export function stepAxis(steps: ArrayLike<number>): StepAxis {
       roundestFirst ??= Array.from(steps, (step) => [step, roundness(step)] as const)
         .sort((a, b) => b[1] - a[1])
         .map(([step]) => step);
-      const ticks: Tick[] = [];
+      const chosen: number[] = [];
       for (const step of roundestFirst) {
         const at = position(step);
-        if (ticks.some((tick) => Math.abs(tick.position - at) < 1 / count)) continue;
-        const short = step >= 10_000 && roundness(step) * 200 >= step;
-        ticks.push({ position: at, label: short ? formatCompact(step) : formatCount(step) });
+        if (chosen.some((other) => Math.abs(position(other) - at) < 1 / count)) continue;
+        // Beside 100 and 150, a label of 190 would only be noise.
+        const gap = Math.min(...chosen.map((other) => Math.abs(other - step)));
+        if (chosen.length < count / 3 || roundness(step) * 3 >= gap) chosen.push(step);
       }
-      return ticks.sort((a, b) => a.position - b.position);
+      return chosen
+        .sort((a, b) => a - b)
+        .map((step) => {
+          const short = step >= 10_000 && roundness(step) * 200 >= step;
+          return {
+            position: position(step),
+            label: short ? formatCompact(step) : formatCount(step),
+          };
+        });
     },
   };
 }

@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { valueAxis } from "./axis";
-import { type Distribution, distributions, quantile, resample } from "./distribution";
+import { type Distribution, distributions, quantile, resample, usualRange } from "./distribution";
 
 const one = (value: number) => Float64Array.of(value);
 
@@ -53,6 +53,14 @@ test("quantiles count the zeros", () => {
 });
 
 test("resampling loses nothing beyond the axis", () => {
-  const percents = resample(byValue, valueAxis(0, 2), 4).map((share) => Math.round(share * 1e3) / 10);
+  const percents = resample(byValue, valueAxis(0, 2), 4).map(
+    (share) => Math.round(share * 1e3) / 10,
+  );
   assert.deepEqual(percents, [14.5, 14.5, 10, 11]);
+});
+
+test("one wild step does not set the range, and steady growth does", () => {
+  const upTo = (highs: number[]) => usualRange(highs.map((high) => ({ ...byValue, high })));
+  assert.deepEqual(upTo([1, 1, 1, 2, 500, 2, 2, 3, 3, 3]), [0, 3]);
+  assert.deepEqual(upTo([1, 2, 4, 8, 16, 32, 64, 128, 256, 512]), [0, 512]);
 });

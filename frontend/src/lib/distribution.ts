@@ -83,6 +83,16 @@ export function sharedRange(all: readonly Distribution[]): [number, number] {
   return [Math.min(...finite.map((one) => one.low)), Math.max(...finite.map((one) => one.high))];
 }
 
+const USUAL_SHARE = 0.85;
+const FAR_WIDER = 4;
+
+/** The same, without the few steps that are far wider and would press all others flat. */
+export function usualRange(all: readonly Distribution[]): [number, number] {
+  const widths = all.map((one) => one.high - one.low).filter((width) => width > 0);
+  const usual = widths.sort((a, b) => a - b)[Math.floor(widths.length * USUAL_SHARE)] ?? 0;
+  return sharedRange(all.filter((one) => one.high - one.low <= usual * FAR_WIDER));
+}
+
 /** The value below which `share` of the values lie, to within a bin. */
 export function quantile({ bins, zeros, total }: Distribution, share: number): number {
   const negative = bins.filter((bin) => bin.from < 0);
@@ -103,7 +113,8 @@ export function resample({ bins, total }: Distribution, axis: ValueAxis, cells: 
     if (count === 0) continue;
     const [start, end] = [within(axis.position(from)), within(axis.position(to))];
     for (let cell = Math.floor(start); cell <= end; cell++) {
-      const part = end > start ? (Math.min(end, cell + 1) - Math.max(start, cell)) / (end - start) : 1;
+      const part =
+        end > start ? (Math.min(end, cell + 1) - Math.max(start, cell)) / (end - start) : 1;
       shares[cell] = (shares[cell] as number) + (part * count) / total;
     }
   }

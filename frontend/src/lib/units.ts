@@ -29,7 +29,12 @@ export function unitAt({ head, arrays }: UnitTimeline, row: number, column: numb
 /** The rows, those that were silent or saturated for longest first. */
 export function rowsByTrouble(units: UnitTimeline): number[] {
   const columns = [...units.arrays.first.keys()];
-  const rows = Array.from({ length: units.arrays.active.length / columns.length || 0 }, (_, row) => row);
-  const trouble = rows.map((row) => columns.filter((column) => unitAt(units, row, column)?.state).length);
+  const rows = Array.from(
+    { length: units.arrays.active.length / columns.length || 0 },
+    (_, row) => row,
+  );
+  const trouble = rows.map(
+    (row) => columns.filter((column) => unitAt(units, row, column)?.state).length,
+  );
   return rows.sort((a, b) => (trouble[b] as number) - (trouble[a] as number));
 }

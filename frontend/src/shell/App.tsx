@@ -47,7 +47,8 @@ function CurrentView() {
   if (view.value === "tensors") return <TensorsView />;
   if (view.value === "graph") return <GraphView />;
   if (run.value === null) return runList.value.data ? <Welcome /> : null;
-  if (!runInfo.value) return runError.value ? null : <p class="empty muted">Opening {run.value}…</p>;
+  if (!runInfo.value)
+    return runError.value ? null : <p class="empty muted">Opening {run.value}…</p>;
   if (loggedSteps.value.length === 0) {
     return (
       <Empty title="No step is logged yet">

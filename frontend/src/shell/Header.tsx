@@ -11,7 +11,12 @@ export function Header() {
     <header class="header">
       <nav class="views" aria-label="Views">
         {VIEWS.filter((name) => transport.live || name !== "tensors").map((name) => (
-          <button key={name} type="button" aria-current={name === view.value} onClick={() => select({ view: name })}>
+          <button
+            key={name}
+            type="button"
+            aria-current={name === view.value}
+            onClick={() => select({ view: name })}
+          >
             {name}
           </button>
         ))}
@@ -54,7 +59,10 @@ function AttemptPicker() {
   const attempts = runInfo.value?.attempts ?? [];
   if (attempts.length < 2 && !chosen.attempt.value) return null;
   const options = attempts.map(({ index, start_step, started }) => {
-    const when = new Date(started * 1000).toLocaleString([], { dateStyle: "short", timeStyle: "short" });
+    const when = new Date(started * 1000).toLocaleString([], {
+      dateStyle: "short",
+      timeStyle: "short",
+    });
     return [String(index), `${index}: from step ${formatCount(start_step)}, ${when}`] as const;
   });
   return (

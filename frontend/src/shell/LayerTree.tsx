@@ -15,7 +15,9 @@ const ROW_HEIGHT = 24;
 const INDENT = 12;
 
 const closed = signal<ReadonlySet<string>>(new Set());
-const rows = computed(() => treeRows(foundLayers.value, chosen.search.value ? new Set() : closed.value));
+const rows = computed(() =>
+  treeRows(foundLayers.value, chosen.search.value ? new Set() : closed.value),
+);
 const selected = computed(() => (view.value === "layer" ? shownLayer.value : layer.value));
 const heatmapRows = computed(() => colored.value && rowsByName(colored.value.data));
 
@@ -60,9 +62,18 @@ export function LayerTree() {
         onInput={(event) => select({ search: event.currentTarget.value })}
         onKeyDown={(event) => event.key === "Enter" && open(foundLayers.value[0])}
       />
-      <div ref={list} class="tree-list" onScroll={(event) => setScrolled(event.currentTarget.scrollTop)}>
+      <div
+        ref={list}
+        class="tree-list"
+        onScroll={(event) => setScrolled(event.currentTarget.scrollTop)}
+      >
         {rows.value.length === 0 && chosen.search.value && <p class="muted">No layer matches.</p>}
-        <ul style={{ height: `${rows.value.length * ROW_HEIGHT}px`, paddingTop: `${first * ROW_HEIGHT}px` }}>
+        <ul
+          style={{
+            height: `${rows.value.length * ROW_HEIGHT}px`,
+            paddingTop: `${first * ROW_HEIGHT}px`,
+          }}
+        >
           {inSight.map((row) => (
             <Row key={row.path} row={row} current={row.path === selected.value} />
           ))}
@@ -75,13 +86,21 @@ export function LayerTree() {
 function Row({ row, current }: { row: TreeRow; current: boolean }) {
   const { path, label, depth, members, isLayer, isGroup } = row;
   const isClosed = !chosen.search.value && closed.value.has(path);
-  const marked = (isClosed ? members : [path]).flatMap((name) => findingsByLayer.value.get(name) ?? []);
+  const marked = (isClosed ? members : [path]).flatMap(
+    (name) => findingsByLayer.value.get(name) ?? [],
+  );
   const [worst] = marked.sort(bySeverity);
   const className = classNames.value.get(path);
   return (
     <li class={current ? "current" : ""} style={{ paddingLeft: `${depth * INDENT}px` }}>
       {isGroup && (
-        <button type="button" class="twisty" aria-label={`Members of ${path}`} aria-expanded={!isClosed} onClick={() => toggle(path)} />
+        <button
+          type="button"
+          class="twisty"
+          aria-label={`Members of ${path}`}
+          aria-expanded={!isClosed}
+          onClick={() => toggle(path)}
+        />
       )}
       <button
         type="button"
@@ -103,7 +122,10 @@ function Row({ row, current }: { row: TreeRow; current: boolean }) {
 function Trend({ layer: name }: { layer: string }) {
   const [shown, row] = [colored.value, heatmapRows.value?.get(name)?.[0]];
   return useMemo(
-    () => (shown && row !== undefined ? <Sparkline cells={rowCells(shown.data, row)} position={shown.scale.position} /> : null),
+    () =>
+      shown && row !== undefined ? (
+        <Sparkline cells={rowCells(shown.data, row)} position={shown.scale.position} />
+      ) : null,
     [shown, row],
   );
 }

@@ -34,7 +34,13 @@ export function StepSlider() {
         defaultValue={formatCount(current)}
         onChange={(event) => typed(event.currentTarget)}
       />
-      <button type="button" aria-label="Previous step" title="Previous step (←)" disabled={index === 0} onClick={() => moveStep(-1)}>
+      <button
+        type="button"
+        aria-label="Previous step"
+        title="Previous step (←)"
+        disabled={index === 0}
+        onClick={() => moveStep(-1)}
+      >
         ‹
       </button>
       <input
@@ -46,11 +52,23 @@ export function StepSlider() {
         value={index}
         onInput={(event) => select({ step: all[event.currentTarget.valueAsNumber] ?? null })}
       />
-      <button type="button" aria-label="Next step" title="Next step (→)" disabled={index === all.length - 1} onClick={() => moveStep(1)}>
+      <button
+        type="button"
+        aria-label="Next step"
+        title="Next step (→)"
+        disabled={index === all.length - 1}
+        onClick={() => moveStep(1)}
+      >
         ›
       </button>
       {transport.live && (
-        <button type="button" class="button live" title="Follow the newest step" aria-pressed={following} onClick={() => select({ step: following ? current : null })}>
+        <button
+          type="button"
+          class="button live"
+          title="Follow the newest step"
+          aria-pressed={following}
+          onClick={() => select({ step: following ? current : null })}
+        >
           Live
         </button>
       )}

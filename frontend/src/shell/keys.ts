@@ -9,7 +9,8 @@ function act({ key, shiftKey }: KeyboardEvent): boolean {
   const hasTree = view.value === "overview" || view.value === "layer";
   const stride = shiftKey ? LONG_STRIDE : 1;
   if (key === "ArrowLeft" || key === "ArrowRight") moveStep(key === "ArrowLeft" ? -stride : stride);
-  else if (hasTree && (key === "ArrowUp" || key === "ArrowDown")) moveLayer(key === "ArrowUp" ? -stride : stride);
+  else if (hasTree && (key === "ArrowUp" || key === "ArrowDown"))
+    moveLayer(key === "ArrowUp" ? -stride : stride);
   else if (key === "/") document.querySelector<HTMLElement>("input[type=search]")?.focus();
   else return false;
   return true;

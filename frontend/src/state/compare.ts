@@ -15,7 +15,9 @@ const otherQuery = followRun(() => (wanted.value ? { run: wanted.value } : null)
 
 export const compareError = computed(() => otherQuery.value.error);
 /** The compared run's name; null without one, and until it has opened. */
-export const otherRun = computed(() => (otherQuery.value.data?.run === wanted.value ? wanted.value : null));
+export const otherRun = computed(() =>
+  otherQuery.value.data?.run === wanted.value ? wanted.value : null,
+);
 export const otherRevision = computed(() => otherQuery.value.data?.revision ?? "");
 export const bothRevisions = computed(() => `${revision.value} ${otherRevision.value}`);
 
@@ -29,5 +31,9 @@ export const comparison = follow<Comparison>(() => ({
 export function counterpart({ name, kind }: LoggedTensor) {
   const { data } = comparison.value;
   if (!data || data.unmatched.some((key) => key[0] === name && key[1] === kind)) return null;
-  return { run: otherRun.value, name: data.renamed.find(([own]) => own === name)?.[1] ?? name, kind };
+  return {
+    run: otherRun.value,
+    name: data.renamed.find(([own]) => own === name)?.[1] ?? name,
+    kind,
+  };
 }

@@ -73,7 +73,9 @@ export const colored = computed(() => {
 /** The profile, unless it belongs to another metric than the heatmap's colours. */
 export const matchingProfile = computed(() => {
   const [data, wanted] = [profile.value.data, heatmapData.value?.head];
-  const same = (["metric", "kind", "ratio"] as const).every((key) => data?.head[key] === wanted?.[key]);
+  const same = (["metric", "kind", "ratio"] as const).every(
+    (key) => data?.head[key] === wanted?.[key],
+  );
   return same ? data : undefined;
 });
 
@@ -91,7 +93,9 @@ export function rowsByName({ head }: Heatmap): Map<string, number[]> {
   const rows = new Map<string, number[]>();
   head.names.forEach((name, index) => {
     const layer = head.layers[index] as string;
-    const call = name.startsWith(layer) ? layer + (/^#\d+/.exec(name.slice(layer.length)) ?? "") : layer;
+    const call = name.startsWith(layer)
+      ? layer + (/^#\d+/.exec(name.slice(layer.length)) ?? "")
+      : layer;
     for (const key of new Set([name, call, layer])) {
       rows.set(key, [...(rows.get(key) ?? []), Math.floor(index / head.names_per_row)]);
     }

@@ -9,7 +9,11 @@ import { extend } from "../lib/timeline";
 import { reloads } from "./host";
 import { chosen, VIEWS } from "./selection";
 
-export const runList = follow<RunList>(() => ({ route: "runs", params: {}, version: reloads.value }));
+export const runList = follow<RunList>(() => ({
+  route: "runs",
+  params: {},
+  version: reloads.value,
+}));
 
 /** Without LayerLens runs, the default is the first view that has something to show. */
 export const view = computed(() => {
@@ -61,7 +65,9 @@ runError.subscribe((error) => {
 /** Changes only when the selected run has new data. Pass it to `useQuery` to follow along. */
 export const revision = computed(() => `${runInfo.value?.revision}/${recoveries.value}`);
 /** Changes only when the run has new layers, tensors or snapshots. */
-export const outlineRevision = computed(() => `${runInfo.value?.outline_revision}/${recoveries.value}`);
+export const outlineRevision = computed(
+  () => `${runInfo.value?.outline_revision}/${recoveries.value}`,
+);
 
 const opened = computed(() => runInfo.value !== undefined);
 /** As `runParams`, but null until the run has opened. */

@@ -1,7 +1,7 @@
 /** What went wrong, where and when, with the way to the chart that shows it. */
 import type { Finding } from "../api/types";
 import { Notice } from "../charts/controls";
-import { formatCount, plural } from "../lib/format";
+import { formatSteps, plural } from "../lib/format";
 import { METRICS } from "../lib/metrics";
 import { findings } from "../state/health";
 import { select } from "../state/selection";
@@ -11,7 +11,9 @@ const ruleInWords = (rule: string) => rule.replace("non_", "non-").replaceAll("_
 
 export function SeverityMark({ finding }: { finding: Finding }) {
   const words = `${finding.severity}: ${ruleInWords(finding.rule)}`;
-  return <span class={`severity ${finding.severity}`} role="img" aria-label={words} title={words} />;
+  return (
+    <span class={`severity ${finding.severity}`} role="img" aria-label={words} title={words} />
+  );
 }
 
 function show({ layer, step, name, kind, metric, rule }: Finding): void {
@@ -30,11 +32,11 @@ function show({ layer, step, name, kind, metric, rule }: Finding): void {
   });
 }
 
-function Place({ finding: { layer, step } }: { finding: Finding }) {
+function Place({ finding: { layer, step, last_step } }: { finding: Finding }) {
   return (
     <>
       {layer !== null && <code>{layer}</code>}
-      {step !== null && <span class="muted">step {formatCount(step)}</span>}
+      <span class="muted">{formatSteps(step, last_step ?? step)}</span>
     </>
   );
 }

@@ -7,7 +7,12 @@ export function MetricSelect() {
   const options = METRICS.map(({ id, label }) => [id, label] as const);
   return (
     <span title={metric.value.description}>
-      <Select label="Metric" value={metric.value.id} options={options} onChange={(id) => select({ metric: id })} />
+      <Select
+        label="Metric"
+        value={metric.value.id}
+        options={options}
+        onChange={(id) => select({ metric: id })}
+      />
     </span>
   );
 }
@@ -18,7 +23,12 @@ export function MetricPicker() {
   return (
     <span class="toolbar">
       <MetricSelect />
-      <Select label="Taken of" value={kind.value} options={options} onChange={(id) => select({ kind: id, name: "" })} />
+      <Select
+        label="Taken of"
+        value={kind.value}
+        options={options}
+        onChange={(id) => select({ kind: id, name: "" })}
+      />
     </span>
   );
 }

@@ -25,7 +25,11 @@ export function Card({ label, wanted, children }: Props) {
     return () => observer.disconnect();
   }, []);
   return (
-    <section ref={card} class={wanted ? "card layer-card wanted" : "card layer-card"} aria-label={label}>
+    <section
+      ref={card}
+      class={wanted ? "card layer-card wanted" : "card layer-card"}
+      aria-label={label}
+    >
       {seen && children}
     </section>
   );

@@ -26,7 +26,14 @@ function Glance({ tensor }: { tensor: LoggedTensor }) {
     <div>
       <span class="muted">{label}</span>
       <div class="layer-histogram">
-        <StepHistogram label={label} own={own} other={other} magnitude={false} palette={palette.value} gutter={14} />
+        <StepHistogram
+          label={label}
+          own={own}
+          other={other}
+          magnitude={false}
+          palette={palette.value}
+          gutter={14}
+        />
       </div>
       <Statistics own={own} other={other} />
     </div>

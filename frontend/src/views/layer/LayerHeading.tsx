@@ -11,7 +11,9 @@ export function LayerHeading({ name, definition }: LayerInfo) {
   const size = (shape: Shape) => shape.reduce<number>((product, n) => product * (n ?? 0), 1);
   const parameters = weights.reduce((sum, { shape }) => sum + size(shape), 0);
   const frozen = weights.length > 0 && weights.every(({ trainable }) => !trainable);
-  const settings = Object.entries(config).map(([key, value]) => [key, <code key={key}>{JSON.stringify(value)}</code>] as const);
+  const settings = Object.entries(config).map(
+    ([key, value]) => [key, <code key={key}>{JSON.stringify(value)}</code>] as const,
+  );
   return (
     <header class="layer-heading">
       <div class="toolbar">

@@ -27,7 +27,8 @@ export function useLayer(layer: string | null) {
 
 export function LayerView() {
   const { data, error, loading } = useLayer(shownLayer.value);
-  if (shownLayer.value === null) return outline.value.data ? <Empty title="No layer to show" /> : null;
+  if (shownLayer.value === null)
+    return outline.value.data ? <Empty title="No layer to show" /> : null;
   return (
     <div class="layer" key={data?.name} aria-busy={loading}>
       <Notice>{error}</Notice>
@@ -53,8 +54,18 @@ function ChartOptions() {
   };
   return (
     <div class="toolbar layer-options">
-      <Segmented label="Chart" value={chart.value} options={CHARTS} onChange={(id) => select({ chart: id })} />
-      <Segmented label="Axis" value={magnitude.value ? "magnitude" : "value"} options={AXES} onChange={pickAxis} />
+      <Segmented
+        label="Chart"
+        value={chart.value}
+        options={CHARTS}
+        onChange={(id) => select({ chart: id })}
+      />
+      <Segmented
+        label="Axis"
+        value={magnitude.value ? "magnitude" : "value"}
+        options={AXES}
+        onChange={pickAxis}
+      />
       {chart.value === "curve" && <MetricSelect />}
       <ZoomReset />
     </div>
@@ -81,7 +92,8 @@ function TensorGroup({ layer, tensors }: { layer: string; tensors: LoggedTensor[
   return (
     <section class="layer-group">
       <h2>
-        {title} <span class="muted">{logged.shape && `${formatShape(logged.shape)}, ${logged.dtype}`}</span>
+        {title}{" "}
+        <span class="muted">{logged.shape && `${formatShape(logged.shape)}, ${logged.dtype}`}</span>
       </h2>
       <div class="layer-cards">
         {tensors.map((tensor) => (

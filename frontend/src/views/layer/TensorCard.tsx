@@ -40,7 +40,11 @@ export function TensorCard({ layer, tensor }: OfTensor & { layer: string }) {
       <div class="layer-card-title">
         <h3>{KIND_LABELS[kind]}</h3>
         {transport.live && tensor.has_snapshot && (
-          <button type="button" class="link" onClick={() => select({ view: "tensors", layer, name, kind })}>
+          <button
+            type="button"
+            class="link"
+            onClick={() => select({ view: "tensors", layer, name, kind })}
+          >
             Open the tensor
           </button>
         )}
@@ -57,7 +61,14 @@ function History({ tensor }: OfTensor) {
   return (
     <div class="layer-history" aria-busy={loading}>
       <Notice>{error}</Notice>
-      {own.length > 0 && <Chart {...overSteps("Histograms over time")} own={own} other={other} magnitude={magnitude.value} />}
+      {own.length > 0 && (
+        <Chart
+          {...overSteps("Histograms over time")}
+          own={own}
+          other={other}
+          magnitude={magnitude.value}
+        />
+      )}
     </div>
   );
 }
@@ -89,7 +100,8 @@ function AtStep({ tensor }: OfTensor) {
   const query = useDistributions(tensor, atStep.value, magnitude.value);
   const [[own], [other]] = [query.own, query.other];
   if (!own) {
-    const why = query.error ?? tensor.absence ?? `Not logged at step ${formatCount(step.value ?? 0)}.`;
+    const why =
+      query.error ?? tensor.absence ?? `Not logged at step ${formatCount(step.value ?? 0)}.`;
     return (
       <p class="muted" aria-busy={query.loading}>
         {!query.loading && why}
@@ -108,9 +120,18 @@ function AtStep({ tensor }: OfTensor) {
       </div>
       <div class="layer-histogram">
         {own.total > (magnitude.value ? own.zeros : 0) ? (
-          <StepHistogram label="Histogram at the selected step" own={own} other={other} magnitude={magnitude.value} palette={palette.value} gutter={14} />
+          <StepHistogram
+            label="Histogram at the selected step"
+            own={own}
+            other={other}
+            magnitude={magnitude.value}
+            palette={palette.value}
+            gutter={14}
+          />
         ) : (
-          <p class="muted">{own.total > 0 ? "Every finite value is zero." : "There is no histogram to draw."}</p>
+          <p class="muted">
+            {own.total > 0 ? "Every finite value is zero." : "There is no histogram to draw."}
+          </p>
         )}
       </div>
       <Statistics own={own} other={other} />

@@ -19,7 +19,10 @@ function useUnits(name: string, steps: Params | null) {
 
 export function UnitsCard({ tensor: { name } }: { tensor: LoggedTensor }) {
   return (
-    <Card label={`units ${name}`} wanted={chosen.chart.value === "units" && chosen.name.value === name}>
+    <Card
+      label={`units ${name}`}
+      wanted={chosen.chart.value === "units" && chosen.name.value === name}
+    >
       <div class="layer-card-title">
         <h3>Units</h3>
       </div>
@@ -37,7 +40,9 @@ function OverTime({ name }: { name: string }) {
       <div class="layer-units" aria-busy={loading}>
         <Notice>{error}</Notice>
         {data && !logged && <p class="muted">Single units are not logged for this output.</p>}
-        {data && logged && <UnitMap {...overSteps("Units by step")} units={data} dark={dark.value} onDrag={zoomTo} />}
+        {data && logged && (
+          <UnitMap {...overSteps("Units by step")} units={data} dark={dark.value} onDrag={zoomTo} />
+        )}
       </div>
       {logged && <UnitLegend dark={dark.value} />}
     </>
@@ -45,7 +50,8 @@ function OverTime({ name }: { name: string }) {
 }
 
 function AtStep({ name }: { name: string }) {
-  const { step, units, dead_units, saturated_units } = useUnits(name, atStep.value).data?.arrays ?? {};
+  const { step, units, dead_units, saturated_units } =
+    useUnits(name, atStep.value).data?.arrays ?? {};
   const count = (values: ArrayLike<number> | undefined) => formatCount(values?.[0] ?? 0);
   return (
     <p class="layer-unit-counts">

@@ -9,7 +9,9 @@ export const CHARTS = [
   ["curve", "Curves"],
 ] as const;
 
-export const chart = computed(() => CHARTS.find(([id]) => id === chosen.chart.value)?.[0] ?? "ridges");
+export const chart = computed(
+  () => CHARTS.find(([id]) => id === chosen.chart.value)?.[0] ?? "ridges",
+);
 
 export const axis = urlParam("axis", "value");
 export const magnitude = computed(() => axis.value === "magnitude");

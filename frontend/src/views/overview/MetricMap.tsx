@@ -21,7 +21,7 @@ import { chosen, layer, select } from "../../state/selection";
 import { shownSteps, zoomTo } from "../../state/zoom";
 import { SeverityMark } from "../Findings";
 
-const TALLEST_ROW = 56;
+const TALLEST_ROW = 100;
 const AXIS_HEIGHT = 38;
 const LEAST_HEIGHT = 260;
 const LABEL_HEIGHT = 13;
@@ -61,7 +61,8 @@ export function MetricMap({ data, metric, scale, gutter }: Props) {
     return <Empty title={`No ${kindLabel} ${why}`} />;
   }
 
-  const slots = (name: string) => (byName.get(name) ?? []).map((row) => rows.indexOf(row)).filter((slot) => slot >= 0);
+  const slots = (name: string) =>
+    (byName.get(name) ?? []).map((row) => rows.indexOf(row)).filter((slot) => slot >= 0);
   const band = (slot: number) => ({ top: slot / rows.length, bottom: (slot + 1) / rows.length });
   const locate = (across: number, down: number) => {
     const slot = slotAt(down, rows.length);
@@ -74,7 +75,9 @@ export function MetricMap({ data, metric, scale, gutter }: Props) {
     const right = steps.position(cell.last) + steps.slot / 2;
     const merged = names.slice(row * perRow, (row + 1) * perRow);
     const title = merged.length > 1 ? `${merged[0]} to ${merged.at(-1)}` : merged[0];
-    const facts = [[formatSteps(cell.first, cell.last), describeCell(cell, metric.format)]] as const;
+    const facts = [
+      [formatSteps(cell.first, cell.last), describeCell(cell, metric.format)],
+    ] as const;
     return { box: { left, right, ...band(slot) }, content: <Facts title={title} facts={facts} /> };
   };
   const pick = (across: number, down: number) =>
@@ -85,38 +88,40 @@ export function MetricMap({ data, metric, scale, gutter }: Props) {
 
   return (
     <div class="overview-row map" style={size}>
-        <GridMap
-          label={`${metric.label} of ${kindLabel}, by layer and step`}
-          data={data}
-          rows={rows}
-          x={steps}
-          y={y}
-          yGap={LABEL_HEIGHT}
-          xTitle="step (each logged step gets the same width; drag to zoom)"
-          scale={scale}
-          gutter={gutter}
-          hover={hover}
-          onPick={pick}
-          onDrag={zoomTo}
-        >
-          {slots(layer.value).map((slot) => (
-            <Overlay key={slot} box={band(slot)} kind="selected" />
-          ))}
-          <StepCursor steps={steps} step={step.value} />
-          {[...marked].map((finding) => {
-            const [slot] = [...slots(finding.name ?? ""), ...slots(finding.layer ?? "")];
-            const across = finding.step === null ? 0 : steps.position(finding.step);
-            if (slot === undefined || across < 0 || across > 1) return null;
-            const place = { left: percent(across), top: percent((slot + 0.5) / rows.length) };
-            return (
-              <span key={finding.message} class="overview-mark" style={place}>
-                <SeverityMark finding={finding} />
-              </span>
-            );
-          })}
-        </GridMap>
-        {matchingProfile.value && <ByDepth data={matchingProfile.value} metric={metric} scale={scale} />}
-</div>
+      <GridMap
+        label={`${metric.label} of ${kindLabel}, by layer and step`}
+        data={data}
+        rows={rows}
+        x={steps}
+        y={y}
+        yGap={LABEL_HEIGHT}
+        xTitle="step (each logged step gets the same width; drag to zoom)"
+        scale={scale}
+        gutter={gutter}
+        hover={hover}
+        onPick={pick}
+        onDrag={zoomTo}
+      >
+        {slots(layer.value).map((slot) => (
+          <Overlay key={slot} box={band(slot)} kind="selected" />
+        ))}
+        <StepCursor steps={steps} step={step.value} />
+        {[...marked].map((finding) => {
+          const [slot] = [...slots(finding.name ?? ""), ...slots(finding.layer ?? "")];
+          const across = steps.position(finding.step);
+          if (slot === undefined || across < 0 || across > 1) return null;
+          const place = { left: percent(across), top: percent((slot + 0.5) / rows.length) };
+          return (
+            <span key={finding.message} class="overview-mark" style={place}>
+              <SeverityMark finding={finding} />
+            </span>
+          );
+        })}
+      </GridMap>
+      {matchingProfile.value && (
+        <ByDepth data={matchingProfile.value} metric={metric} scale={scale} />
+      )}
+    </div>
   );
 }
 

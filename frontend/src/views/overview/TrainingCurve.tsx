@@ -15,7 +15,11 @@ import { useCurves } from "../useCurves";
 const chosenCurve = urlParam("curve");
 
 function useTraining(steps: object | null) {
-  const own = useTimeline<Grid>("training", openRun.value && { ...openRun.value, ...steps }, revision.value);
+  const own = useTimeline<Grid>(
+    "training",
+    openRun.value && { ...openRun.value, ...steps },
+    revision.value,
+  );
   const theirs = otherRun.value ? { run: otherRun.value, ...steps } : null;
   const other = useTimeline<Grid>("training", theirs, otherRevision.value);
   const names = own.data?.head.names ?? [];
@@ -31,19 +35,35 @@ export function TrainingCurve({ gutter }: { gutter: number }) {
     chosenCurve.value = option;
   };
   return (
-<div class="overview-row curve">
-        <Curves {...overSteps(`${name} by step`)} curves={curves} positive gutter={gutter} yTitle={name} onDrag={zoomTo} />
-<div class="overview-curve-facts">
+    <div class="overview-row curve">
+      <Curves
+        {...overSteps(`${name} by step`)}
+        curves={curves}
+        positive
+        gutter={gutter}
+        yTitle={name}
+        onDrag={zoomTo}
+      />
+      <div class="overview-curve-facts">
         <Select label="Curve" value={name} options={options} onChange={pick} />
         <AtStep />
       </div>
-</div>
+    </div>
   );
 }
 
 function AtStep() {
   const facts = useTraining(atStep.value).curves.flatMap(({ name, cells: [cell] }) =>
-    cell && cell.marks & PRESENT ? [[`${name}, ${formatSteps(cell.first, cell.last)}`, describeCell(cell)] as const] : [],
+    cell && cell.marks & PRESENT
+      ? [
+          [
+            [otherRun.value ? name : "", formatSteps(cell.first, cell.last)]
+              .filter(Boolean)
+              .join(", "),
+            describeCell(cell),
+          ] as const,
+        ]
+      : [],
   );
   return <Facts facts={facts} />;
 }

@@ -1,0 +1,135 @@
+"""Asks the routes everything that the tab would ask, for a page that has no server."""
+
+import gzip
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tb_layerlens.errors import LayerLensError
+from tb_layerlens.plugin import run_routes, wire
+from tb_layerlens.plugin.context import Context
+from tb_layerlens.plugin.routes import AllRoutes
+from tb_layerlens.plugin.routing import Query
+from tb_layerlens.reading.data import RunData
+from tb_layerlens.records.format import MAX_SERIES
+from tb_layerlens.records.names import ACTIVATION
+from tb_layerlens.views.metrics import METRICS
+from tb_layerlens.views.outline import outline
+
+_ESTIMATED_FROM = 24
+_FINEST = {
+    "heatmap": run_routes.GRID_COLUMNS,
+    "statistics": run_routes.GRID_COLUMNS,
+    "histograms": run_routes.HISTOGRAM_COLUMNS,
+    "units": run_routes.UNIT_COLUMNS,
+}
+# The most columns of each timeline, tried in turn until the page fits.
+_RESOLUTIONS = [
+    _FINEST,
+    *(
+        dict(zip(_FINEST, columns, strict=True))
+        for columns in (
+            (256, 128, 40, 64),
+            (128, 64, 20, 32),
+            (64, 32, 12, 16),
+            (64, 16, 8, 8),
+            (32, 8, 4, 4),
+            (8, 2, 2, 2),
+        )
+    ),
+]
+
+
+class Request(NamedTuple):
+    route: str
+    params: dict[str, str]
+
+
+class Recording(NamedTuple):
+    data: bytes
+    """Gzipped and packed: a list of each request's route, params and packed answer."""
+    is_reduced: bool
+    """Whether its timelines were made coarser than the tab's to fit."""
+
+
+class _StillContext(Context):
+    """Looks at each run once, so that all answers agree even while it is being written."""
+
+    def __init__(self, prefix: str, root: str) -> None:
+        super().__init__({prefix: root})
+        self._seen: dict[str, RunData] = {}
+
+    def run_data(self, query: Query) -> RunData:
+        if query.text("run") not in self._seen:
+            self._seen[query.text("run")] = super().run_data(query)
+        return self._seen[query.text("run")]
+
+
+class Recorder:
+    def __init__(self, root: str, prefix: str, runs: Sequence[str]) -> None:
+        self._context = _StillContext(prefix, root)
+        self._routes = AllRoutes(self._context)
+        listed = {"runs": runs, "problems": [], "first_view": "overview"}
+        self._handlers = self._routes.handlers() | {"runs": lambda query: listed}
+        self.failures: dict[str, str] = {}
+        """Why a run cannot be read, by its name."""
+        self._requests = [Request("runs", {})]
+        for run in runs:
+            self._requests += self._requests_of(run)
+
+    def record(self, max_bytes: int) -> Recording:
+        """At the finest resolution that fits `max_bytes`, or else at the coarsest."""
+        for resolution in _RESOLUTIONS:
+            if resolution is _RESOLUTIONS[-1] or self._estimate(resolution) <= max_bytes:
+                data = self._packed(self._requests, resolution)
+                if len(data) <= max_bytes:
+                    break
+        return Recording(data, resolution is not _FINEST)
+
+    def _requests_of(self, run: str) -> Iterator[Request]:
+        yield Request("run", {"run": run})
+        try:
+            data = self._context.run_data(Query({"run": run}))
+        except (LayerLensError, OSError) as error:
+            self.failures[run] = str(error)
+            return
+        for route in ("outline", "findings", "training"):
+            yield Request(route, {"run": run})
+        yield from (Request(*request) for request in self._routes.graph.report_requests(run))
+        for name, metric in METRICS.items():
+            for kind in metric.kinds:
+                yield Request("heatmap", {"run": run, "kind": kind, "metric": name})
+        # Findings and graph nodes can name a layer by one of its calls or outputs.
+        layers = [layer["name"] for layer in outline(data)["layers"]]
+        for layer in dict.fromkeys([*layers, *data.names(ACTIVATION)]):
+            yield Request("layer", {"run": run, "layer": layer})
+        for route in ("histograms", "statistics"):
+            yield from (Request(route, {"run": run, **key._asdict()}) for key in data.series)
+        yield from (Request("units", {"run": run, "name": n}) for n in data.names(ACTIVATION))
+
+    def _estimate(self, resolution: dict[str, int]) -> float:
+        size = 0.0
+        for route in resolution:
+            alike = [request for request in self._requests if request.route == route]
+            if sample := alike[:: 1 + len(alike) // _ESTIMATED_FROM]:
+                size += len(self._packed(sample, resolution)) * len(alike) / len(sample)
+        return size
+
+    def _packed(self, requests: Sequence[Request], resolution: dict[str, int]) -> bytes:
+        answers = [
+            {**request._asdict(), "body": np.frombuffer(self._ask(request, resolution), np.uint8)}
+            for request in requests
+        ]
+        return gzip.compress(wire.pack(answers), compresslevel=6, mtime=0)
+
+    def _ask(self, request: Request, resolution: dict[str, int]) -> bytes:
+        params = dict(request.params)
+        if columns := resolution.get(request.route):
+            params["columns"] = str(columns)
+            # The page cuts each step's profile from the heatmap, so rows must stay apart.
+            params["rows"] = str(min(MAX_SERIES, run_routes.MAX_CELLS // columns))
+        try:
+            return wire.pack(self._handlers[request.route](Query(params)))
+        except (LayerLensError, OSError) as error:
+            return wire.pack({"error": str(error)})
