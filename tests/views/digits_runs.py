@@ -1,5 +1,7 @@
 """Real training on the digits in NumPy alone, which gives tests of the tab logs within a second."""
 
+from itertools import pairwise
+
 import numpy as np
 from sklearn.datasets import load_digits
 
@@ -96,5 +98,5 @@ def _structure(names):
         *(Node(name, "layer", name) for name in names),
         Node("loss", "loss"),
     )
-    edges = tuple(Edge(a.name, b.name) for a, b in zip(nodes, nodes[1:], strict=False))
+    edges = tuple(Edge(a.name, b.name) for a, b in pairwise(nodes))
     return Structure(tuple(layers), nodes, edges)

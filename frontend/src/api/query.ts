@@ -74,7 +74,8 @@ class Loader<T> {
   }
 }
 
-function useLoader<T>(request: Request, load: Load<T>): Query<T> {
+/** As `useQuery`, with a `load` of your own; the first one given is kept. */
+export function useLoader<T>(request: Request, load: Load<T>): Query<T> {
   const loader = useMemo(() => new Loader(load), []);
   useLayoutEffect(() => loader.request(request));
   useLayoutEffect(() => () => loader.request({ ...request, params: null }), []);

@@ -1,7 +1,7 @@
 /** The answers of the `tensors/` routes, each with the request that it answers. */
-import { useEffect, useMemo, useState } from "preact/hooks";
+import { useEffect, useState } from "preact/hooks";
 import { get, type Params, routeUrl } from "../../api/client";
-import { Loader, type Query } from "../../api/query";
+import { type Query, useLoader } from "../../api/query";
 import type { Tile } from "../../lib/tensors/cells";
 import type { Item, Stats } from "../../lib/tensors/list";
 import type { Index, Region } from "../../lib/tensors/slicing";
@@ -25,15 +25,10 @@ export function useAnswer<T, P extends Params = Params>(
   params: P | null,
   version: unknown = "",
 ): Query<Answer<T, P>> {
-  const loader = useMemo(() => new Loader<Answer<T, P>>(), []);
-  const key = params && `${routeUrl(route, params)} ${version}`;
-  const load = async () => ({
-    ...(await get<T>(`tensors/${route}`, params ?? {})),
-    asked: params as P,
-  });
-  useEffect(() => loader.request(key, load), [key]);
-  useEffect(() => () => loader.request(null, load), []);
-  return key === null ? { data: undefined, error: undefined, loading: false } : loader.state.value;
+  return useLoader({ route: `tensors/${route}`, params, version }, async (path, asked) => ({
+    ...(await get<T>(path, asked)),
+    asked: asked as P,
+  }));
 }
 
 export const sameRequest = (a: Params, b: Params) => routeUrl("", a) === routeUrl("", b);
