@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Final, Literal
 
+from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.names import printable
 
 Severity = Literal["error", "warning", "note"]
@@ -37,3 +38,13 @@ class Finding:
 
     def __str__(self) -> str:
         return printable(f"{self.severity}: {self.message} [{self.rule}]")
+
+
+def shown_by(
+    series: Series, metric: str, rule: str, severity: Severity, step: int, message: str, advice: str
+) -> Finding:
+    """A finding about the layer of `series`."""
+    name, kind = series.key
+    return Finding(
+        rule, severity, series.layer, step, message, advice, name=name, kind=kind, metric=metric
+    )

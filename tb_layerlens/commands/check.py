@@ -1,0 +1,146 @@
+"""Say what is wrong with the runs in a log directory; exit with 1 on a warning or error."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tb_layerlens.errors import LayerLensError, listing
+from tb_layerlens.records.names import printable
+
+if TYPE_CHECKING:
+    from tb_layerlens.findings.finding import Finding
+    from tb_layerlens.findings.thresholds import Thresholds
+    from tb_layerlens.reading.run import Run
+
+_CLEAN, _FAULTY, _UNREADABLE = 0, 1, 2
+_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
+_MOST_SYMPTOMS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class _Checked:
+    run: str
+    steps: Sequence[int] = ()
+    findings: Sequence["Finding"] = ()
+    problems: Sequence[str] = ()
+    error: str | None = None
+
+    @property
+    def status(self) -> int:
+        if self.error:
+            return _UNREADABLE
+        return _FAULTY if any(found.severity != "note" for found in self.findings) else _CLEAN
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("logdir", metavar="LOGDIR", help="a run's folder, or a folder of runs")
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    parser.add_argument(
+        "--threshold",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="use another limit, such as dead_share=0.7; may be repeated",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from tb_layerlens.commands._tables import print_json, track
+    from tb_layerlens.findings.diagnose import CHECKED
+    from tb_layerlens.reading.run import runs
+
+    limits = _limits(args.threshold)
+    found = runs(args.logdir)
+    if not found:
+        raise LayerLensError(
+            f"There are no LayerLens logs in {args.logdir!r}. "
+            "Pass the folder that was given to LayerLens, watch or Writer, or one above it."
+        )
+    results = [_check(name, found[name], limits) for name in track(list(found), "Checking")]
+    status = max(result.status for result in results)
+    if args.json:
+        listed = [_as_json(result) for result in results]
+        print_json({"ok": status == _CLEAN, "checked": list(CHECKED), "runs": listed})
+    else:
+        for result in results:
+            _print(result, args.logdir if result.run == "." else result.run)
+    return status
+
+
+def _limits(settings: Sequence[str]) -> "Thresholds":
+    from tb_layerlens.findings.thresholds import checked_thresholds
+
+    given = {}
+    for setting in settings:
+        name, _, value = setting.partition("=")
+        try:
+            given[name] = float(value)
+        except ValueError:
+            message = f"--threshold takes NAME=NUMBER, such as dead_share=0.7, not {setting!r}."
+            raise LayerLensError(message) from None
+    try:
+        return checked_thresholds(given)
+    except (TypeError, ValueError) as error:
+        raise LayerLensError(str(error)) from None
+
+
+def _check(name: str, run: "Run", limits: "Thresholds") -> _Checked:
+    """One run that cannot be read does not hide what is wrong with the others."""
+    from tb_layerlens.findings.diagnose import find
+    from tb_layerlens.reading.run import data_of
+
+    try:
+        data = data_of(run)
+        findings = find(data, limits)
+    except (LayerLensError, OSError) as error:
+        return _Checked(name, error=str(error))
+    readable = findings or any(data.table(key.kind, ()).present.any() for key in [*data.series][:1])
+    unreadable = None if readable else "No logged step can be read."
+    return _Checked(name, data.steps, findings, data.problems, unreadable)
+
+
+def _as_json(result: _Checked) -> dict[str, Any]:
+    return {
+        "run": result.run,
+        "logged_steps": len(result.steps),
+        "last_step": result.steps[-1] if result.steps else None,
+        "findings": [dataclasses.asdict(finding) for finding in result.findings],
+        "problems": result.problems,
+        "error": result.error,
+    }
+
+
+def _print(result: _Checked, title: str) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(soft_wrap=True)
+
+    def line(indent: int, label: str, style: str, text: str) -> None:
+        console.print(Text.assemble(" " * indent, (printable(label), style), " ", printable(text)))
+
+    line(0, f"{title}:", "bold", result.error or _verdict(result))
+    for finding in result.findings:
+        label = f"{finding.severity} [{finding.rule}]"
+        line(2, label, _STYLES[finding.severity], finding.message)
+        line(4, "Advice:", "dim", finding.advice)
+        by_rule: dict[str, list[str]] = {}
+        for symptom in finding.symptoms:
+            by_rule.setdefault(symptom.rule, []).append(symptom.layer or "the model")
+        for rule, layers in by_rule.items():
+            line(4, "Explains:", "dim", f"{rule} in {listing(layers, _MOST_SYMPTOMS)}")
+    for problem in result.problems:
+        line(2, "In the logs:", "dim", problem)
+
+
+def _verdict(result: _Checked) -> str:
+    severities = [finding.severity for finding in result.findings]
+    counts = [(severities.count(severity), severity) for severity in ("error", "warning")]
+    faults = " and ".join(_counted(count, severity) for count, severity in counts if count)
+    steps = _counted(len(result.steps), "logged step")
+    return f"{faults or 'no problems found'} in {steps}."
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"

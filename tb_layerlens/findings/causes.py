@@ -1,0 +1,103 @@
+"""One cause gives one finding: sorts what the rules found into causes and their symptoms."""
+
+import enum
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from tb_layerlens.findings.architecture import Architecture
+from tb_layerlens.findings.finding import NOTE, SEVERITIES, Finding
+
+
+class Cause(enum.IntEnum):
+    """What can explain what: each can be a symptom only of those above it, or of its own kind."""
+
+    DISCONNECTED = enum.auto()
+    UNSCALED_FLOAT16 = enum.auto()
+    BORN_SATURATED = enum.auto()
+    EXPLODING = enum.auto()
+    LARGE_UPDATE = enum.auto()
+    GRADIENT_SURGE = enum.auto()
+    DEAD = enum.auto()
+    SATURATED = enum.auto()
+    FADING = enum.auto()
+    COLLAPSE = enum.auto()
+    BLOCKED = enum.auto()
+    UNDERFLOW = enum.auto()
+    ZERO_GRADIENT = enum.auto()
+    SMALL_UPDATE = enum.auto()
+    UNRELATED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Suspect:
+    finding: Finding
+    cause: Cause
+    everywhere: bool = False
+    """It acts on the whole model, not only on the layers before and after its own."""
+    until: float = math.inf
+    """The last step at which a symptom can begin."""
+    latent: bool = False
+    """A note that becomes as grave as what it explains. Other notes explain only their own kind."""
+
+
+def causes_first(suspects: Iterable[Suspect], model: Architecture, slack: int) -> list[Finding]:
+    """`slack` is by how many steps a symptom may seem to begin before its cause."""
+    waiting = sorted(suspects, key=lambda suspect: _precedence(suspect, model))
+    found: list[tuple[Suspect, Finding]] = []
+    while waiting:
+        root, *others = waiting
+        connected = _connected(root, model) if others else None
+        symptoms, waiting = [], []
+        for other in others:
+            on_its_path = connected is None or other.finding.layer in connected
+            if (on_its_path or other.everywhere) and _explains(root, other, slack):
+                symptoms.append(other.finding)
+            else:
+                waiting.append(other)
+        symptoms.sort(key=_gravity)
+        severity = min([root.finding, *symptoms], key=_gravity).severity
+        found.append((root, replace(root.finding, severity=severity, symptoms=tuple(symptoms))))
+    # Among faults, what began first is the likelier cause, however grave the later ones are.
+    found.sort(key=lambda pair: (pair[1].severity == NOTE, *_likelihood(pair[0])))
+    return [finding for _, finding in found]
+
+
+def _precedence(suspect: Suspect, model: Architecture) -> tuple[float, ...]:
+    finding = suspect.finding
+    harmless = finding.severity == NOTE and not suspect.latent
+    depth = model.order.get(finding.layer or "", 0)
+    # What is cut off from the loss was cut after the last such layer.
+    backwards = suspect.cause in (Cause.DISCONNECTED, Cause.ZERO_GRADIENT)
+    return harmless, suspect.cause, -depth if backwards else depth, finding.step
+
+
+def _likelihood(suspect: Suspect) -> tuple[int, ...]:
+    return suspect.cause == Cause.UNRELATED, suspect.finding.step, suspect.cause
+
+
+def _gravity(finding: Finding) -> int:
+    return SEVERITIES.index(finding.severity)
+
+
+def _connected(root: Suspect, model: Architecture) -> frozenset[str] | None:
+    """None if it may act on any layer."""
+    layer = root.finding.layer
+    if root.everywhere or layer is None or not model.traced or not model.outputs_of(layer):
+        return None
+    around = model.layers_around(layer, forward=False) | model.layers_around(layer, forward=True)
+    holders = {name for name in model.layers if f"{layer}/".startswith(f"{name}/")}
+    return around | holders | {name for name in model.layers if name.startswith(f"{layer}/")}
+
+
+def _explains(root: Suspect, other: Suspect, slack: int) -> bool:
+    cause, effect = root.finding, other.finding
+    if Cause.UNRELATED in (root.cause, other.cause):
+        return False
+    if root.cause == Cause.DISCONNECTED or (cause.severity == NOTE and not root.latent):
+        return cause.rule == effect.rule and root.cause == other.cause
+    if other.cause == Cause.LARGE_UPDATE and root.cause == Cause.EXPLODING:
+        return cause.step <= other.until  # Each feeds the other, whichever showed first.
+    if root.cause == Cause.LARGE_UPDATE:  # An update shows only in the step after it.
+        return cause.step < effect.step <= root.until or other.cause == Cause.GRADIENT_SURGE
+    return cause.step - slack <= effect.step <= root.until or effect.severity == NOTE

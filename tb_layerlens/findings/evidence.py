@@ -1,0 +1,200 @@
+"""The numbers that the rules judge, read once and of bounded size."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tb_layerlens.findings.architecture import Architecture
+from tb_layerlens.findings.arrays import first, largest, median
+from tb_layerlens.findings.progress import Progress
+from tb_layerlens.findings.thresholds import Thresholds
+from tb_layerlens.reading.data import RunData
+from tb_layerlens.records.catalog import Series
+from tb_layerlens.records.measurement import Array, Flag
+from tb_layerlens.records.names import (
+    ACTIVATION,
+    ACTIVATION_GRADIENT,
+    UPDATE,
+    WEIGHT,
+    WEIGHT_GRADIENT,
+)
+
+_MOST_CELLS = 200_000
+_MOST_STEPS = 2_000
+_FEWEST_STEPS = 64
+_KEPT_AT_EACH_END = 16
+_RECENT_SHARE = 0.2
+_FEWEST_RECENT = 5
+
+_MOMENTS = ("count", "mean", "std")
+_COLUMNS = {
+    ACTIVATION: (*_MOMENTS, "zero", "min", "max", "example_spread"),
+    ACTIVATION_GRADIENT: (*_MOMENTS, "zero", "min", "max"),
+    WEIGHT: _MOMENTS,
+    WEIGHT_GRADIENT: (*_MOMENTS, "zero", "min", "max", "flags"),
+    UPDATE: (*_MOMENTS, "flags"),
+}
+
+
+class Tensors:
+    """Those of one kind. Each array is tensors × steps, with NaN where nothing was logged."""
+
+    def __init__(self, data: RunData, kind: str, steps: Sequence[int]) -> None:
+        self.series: Sequence[Series] = [s for s in data.series.values() if s.kind == kind]
+        self.row = {series.name: at for at, series in enumerate(self.series)}
+        self._table = data.table(kind, _COLUMNS[kind], list(self.row), steps)
+
+    def __getitem__(self, column: str) -> Array:
+        return self._table[column]
+
+    @cached_property
+    def rms(self) -> Array:
+        """The typical size of a value."""
+        rms: Array = np.hypot(self["mean"], self["std"])
+        return rms
+
+    @cached_property
+    def norm(self) -> Array:
+        norm: Array = self.rms * np.sqrt(self["count"])
+        return norm
+
+    @cached_property
+    def zero_share(self) -> Array:
+        share: Array = self["zero"] / self["count"]
+        return share
+
+    def flagged(self, flags: Flag) -> Array:
+        """The steps at which any tensor has one of `flags`."""
+        logged = np.nan_to_num(self["flags"]).astype(np.int64)
+        found: Array = np.bitwise_or.reduce(logged, axis=0) & int(flags) > 0
+        return found
+
+    def aligned(self, values: Array, names: Sequence[str]) -> Array:
+        """The rows of `values` for `names`, with NaN for names that are not here."""
+        padded = np.concatenate([values, np.full((1, *values.shape[1:]), np.nan)])
+        rows: Array = padded[np.array([self.row.get(name, -1) for name in names], np.int64)]
+        return rows
+
+
+class Evidence:
+    """A run at those of its steps that are finite; of a large run, at a selection of them."""
+
+    def __init__(
+        self, data: RunData, limits: Thresholds, steps: Sequence[int], *, ends_badly: bool
+    ) -> None:
+        self.data = data
+        self.limits = limits
+        self.ends_badly = ends_badly
+        """Whether a NaN followed, so that the end of `steps` is not the end of the run."""
+        self._steps = _thinned(steps, _MOST_CELLS // max(1, len(data.series)))
+        self.steps: Array = np.array(self._steps, np.int64)
+        self.span = self._steps[-1] - self._steps[0] + 1
+        late = int(np.searchsorted(self.steps, self._steps[-1] - _RECENT_SHARE * self.span))
+        self.recent = slice(
+            min(late, max(len(self.steps) - _FEWEST_RECENT, len(self.steps) // 2)), None
+        )
+        """The end of the run: a fault counts if it is still there."""
+        self._tensors: dict[str, Tensors] = {}
+
+    def __getitem__(self, kind: str) -> Tensors:
+        if kind not in self._tensors:
+            self._tensors[kind] = Tensors(self.data, kind, self._steps)
+        return self._tensors[kind]
+
+    def step(self, at: int) -> int:
+        return self._steps[at]
+
+    def lately(self, values: Array) -> Array:
+        """The typical value of each row at the end of the run."""
+        return median(values[..., self.recent])
+
+    @cached_property
+    def model(self) -> Architecture:
+        return Architecture(self.data)
+
+    @cached_property
+    def metrics(self) -> Mapping[str, Array]:
+        """At `steps`."""
+        aligned = {}
+        for name, (steps, values) in self.data.metrics(self._steps).items():
+            aligned[name] = np.full(len(self.steps), np.nan)
+            aligned[name][np.searchsorted(self.steps, steps)] = values
+        return aligned
+
+    @cached_property
+    def progress(self) -> Progress:
+        return Progress.of(self.steps, self.metrics, self.recent, self.limits.patience)
+
+    @cached_property
+    def weight_names(self) -> list[str]:
+        return list(self[WEIGHT].row)
+
+    @cached_property
+    def weight_gradients(self) -> Array:
+        """The typical size of each weight's gradient."""
+        gradients = self[WEIGHT_GRADIENT]
+        return gradients.aligned(gradients.rms, self.weight_names)
+
+    @cached_property
+    def updates(self) -> Array:
+        """The typical size of each weight's update, at the steps that were meant to apply one."""
+        updates, weights = self[UPDATE], self[WEIGHT]
+        sizes = updates.aligned(updates.rms, self.weight_names)
+        idle = Flag.STEP_SKIPPED | Flag.ACCUMULATING
+        sizes[:, updates.flagged(idle) | self[WEIGHT_GRADIENT].flagged(idle)] = np.nan
+        # A weight that moved between logged steps, but not in them, is updated every nth step.
+        still = sizes == 0
+        moved = np.abs(np.diff(weights["mean"])) + np.abs(np.diff(weights["std"])) > 0
+        sizes[still & (still[:, :-1] & moved).any(axis=1, keepdims=True)] = np.nan
+        return sizes
+
+    @cached_property
+    def is_kernel(self) -> Array:
+        """For each weight, whether it is a matrix or more: biases and scales move by other laws."""
+        return np.array([_is_kernel(series) for series in self[WEIGHT].series], bool)
+
+    @cached_property
+    def starts_untrained(self) -> bool:
+        """Whether a trained bias or scale is still at its initial constant when the log begins."""
+        weights = self[WEIGHT]
+        trained = ~np.isnan(largest(self.weight_gradients))
+        constant = (first(weights["std"]) == 0) & (first(weights["count"]) > 1)
+        # A bias that has no gradient by construction stays constant in a trained model too.
+        moves = largest(weights["std"]) > 0
+        vectors = trained & ~self.is_kernel
+        return bool(
+            (vectors & constant & moves).any() or (vectors.any() and constant[vectors].all())
+        )
+
+    @cached_property
+    def opening_gates(self) -> frozenset[str]:
+        """Layers that began with a weight of (nearly) zero on purpose, and are leaving it."""
+        weights = self[WEIGHT]
+        start, peak = first(weights.rms), largest(weights.rms)
+        # It is on purpose if the rest of the model lets a gradient reach that weight.
+        opening = (start < 1e-3) & ((peak > 2 * start) | (start == 0))
+        opening &= first(self.weight_gradients) > 1e-9
+        return frozenset(
+            series.layer
+            for series, gate in zip(weights.series, opening, strict=True)
+            if gate and not _is_offset(series)
+        )
+
+
+def _is_offset(series: Series) -> bool:
+    last = series.name.rpartition("/")[2]
+    return "bias" in last or last.startswith("beta") or last == "b"
+
+
+def _is_kernel(series: Series) -> bool:
+    return len(series.shape) >= 2 and not _is_offset(series)
+
+
+def _thinned(steps: Sequence[int], most: int) -> list[int]:
+    most = min(max(most, _FEWEST_STEPS), _MOST_STEPS)
+    if len(steps) <= most:
+        return list(steps)
+    ends = _KEPT_AT_EACH_END
+    middle = np.linspace(ends, len(steps) - ends - 1, most - 2 * ends).round().astype(int)
+    return [*steps[:ends], *(steps[at] for at in middle), *steps[-ends:]]

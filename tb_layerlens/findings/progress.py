@@ -1,0 +1,71 @@
+"""What the loss says of a run. It only ever backs up what a layer's own numbers show."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tb_layerlens.findings.arrays import median
+from tb_layerlens.records.measurement import Array
+
+_LEARNED_FALL = 0.5
+_STALLED_FALL = 0.25
+_STILL_FALLING = 0.02
+_START_STEPS = 3
+
+
+def is_loss(metric: str) -> bool:
+    return metric == "loss" or (metric.startswith("loss_") and metric[5:].isdecimal())
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where the loss is not known, every question about it is answered with no."""
+
+    steps: Array
+    loss: Array
+    """NaN throughout if there is none, or several: those may work against each other."""
+    recent: slice
+    patience: float
+
+    @staticmethod
+    def of(
+        steps: Array, metrics: Mapping[str, Array], recent: slice, patience: float
+    ) -> "Progress":
+        losses = [values for name, values in metrics.items() if is_loss(name)]
+        loss = losses[0] if len(losses) == 1 else np.full(len(steps), np.nan)
+        return Progress(steps, loss, recent, patience)
+
+    @property
+    def known(self) -> bool:
+        return math.isfinite(self.final)
+
+    @property
+    def final(self) -> float:
+        return float(median(self.loss[self.recent]))
+
+    def before(self, at: int) -> float:
+        """The loss up to the logged step with index `at`."""
+        return float(median(self.loss[max(0, at + 1 - _START_STEPS) : at + 1]))
+
+    def fall(self, at: int = 0) -> float:
+        """The share by which it fell from there to the end; negative if it rose."""
+        start = self.before(at)
+        return (start - self.final) / abs(start) if start else math.nan
+
+    def learned(self, at: int = 0) -> bool:
+        return self.fall(at) >= _LEARNED_FALL
+
+    def stalled(self, at: int = 0) -> bool:
+        """Whether it had time to fall from there on, fell little, and is no longer falling."""
+        span = self.steps[-1] - self.steps[at]
+        if span + 1 < self.patience or not self.fall(at) < _STALLED_FALL:
+            return False
+        # The first tenth is left out: fitting the output's bias alone lowers any loss a little.
+        place = (self.steps - self.steps[at]) / max(span, 1)
+        early, late = self.loss[(place >= 0.1) & (place < 0.5)], self.loss[place >= 0.6]
+        return bool(median(early) - median(late) < _STILL_FALLING * abs(median(early)))
+
+    def sentence(self, at: int = 0) -> str:
+        return f"The loss went from {self.before(at):.3g} to {self.final:.3g}."

@@ -1,0 +1,176 @@
+"""Units that give zero for every example, and so get no gradient to bring them back."""
+
+import bisect
+from collections.abc import Iterator
+
+import numpy as np
+
+from tb_layerlens.findings.architecture import LINEAR
+from tb_layerlens.findings.arrays import largest, onset, smallest, where
+from tb_layerlens.findings.causes import Cause, Suspect
+from tb_layerlens.findings.evidence import Evidence
+from tb_layerlens.findings.finding import ERROR, NOTE, WARNING, Severity, shown_by
+from tb_layerlens.findings.wording import since, with_loss
+from tb_layerlens.records.catalog import Series
+from tb_layerlens.records.measurement import Array
+from tb_layerlens.records.names import ACTIVATION, ACTIVATION_GRADIENT
+
+RULE = "dead_units"
+CHECKS = "Units that are zero for every example"
+
+_RECTIFIERS = ("relu", "relu6", "gelu", "silu", "swish", "hard_silu", "hard_swish", "mish")
+_NOTED = 0.55 / 0.9
+_WITH_STALLED_LOSS = 0.7 / 0.9
+_ENOUGH_EXAMPLES = 256
+_FEWEST_EXAMPLES = 16
+_FEWEST_STEPS, _MOST_STEPS = 3, 48
+_MOST_LAYERS = 24
+_MOST_OF_THEM = 0.9
+
+
+def check(evidence: Evidence) -> Iterator[Suspect]:
+    outputs = evidence[ACTIVATION]
+    limit = evidence.limits.dead_share
+    # No more units can be dead than values are zero, which spares reading most layers' units.
+    zeros = smallest(outputs.zero_share[:, -_FEWEST_STEPS:])
+    rows = [row for row in np.argsort(-zeros, kind="stable") if zeros[row] >= _NOTED * limit]
+    looked_at = 0
+    for row in rows:
+        series = outputs.series[row]
+        if not _can_die(evidence, series, row):
+            continue
+        looked_at += zeros[row] < 1
+        if looked_at > _MOST_LAYERS:
+            break
+        if suspect := _examine(evidence, series, row):
+            yield suspect
+    yield from _behind_unlogged_rectifiers(evidence)
+
+
+def _can_die(evidence: Evidence, series: Series, row: int) -> bool:
+    function = evidence.model.function(series.name)
+    if "float" not in series.dtype or len(series.shape) < 2:
+        return False
+    if function is None:
+        never_negative = smallest(evidence[ACTIVATION]["min"][row]) >= 0
+        # A mask or a one-hot code has no gradient, or comes from nothing that is trained.
+        graded = not evidence.model.traced or series.name in evidence[ACTIVATION_GRADIENT].row
+        return bool(never_negative) and graded and series.layer not in evidence.model.holders
+    return function in _RECTIFIERS
+
+
+def _examine(evidence: Evidence, series: Series, row: int) -> Suspect | None:
+    shares = evidence[ACTIVATION].zero_share[row]
+    logged = np.flatnonzero(~np.isnan(shares))
+    batch = series.shape[0] or _batch_size(evidence, series, row)
+    wanted = min(max(-(-_ENOUGH_EXAMPLES // batch), _FEWEST_STEPS), _MOST_STEPS)
+    window = logged[-min(wanted, max(len(logged) // 2, 1)) :]
+    limit = evidence.limits.dead_share
+    if len(window) * batch < _FEWEST_EXAMPLES and not (shares[logged] == 1).all():
+        return None
+    if (shares[window] == 1).all():
+        dead = np.ones(series.shape[-1] or 1, bool)
+        at = onset(shares == 1, ~np.isnan(shares))
+    else:
+        dead = _silent(evidence, series.name, window, _NOTED * limit)
+        if not dead.any():
+            return None
+        at = _onset(evidence, series.name, logged, dead)
+    severity = _severity(evidence, series, dead, at)
+    if severity is None:
+        return None
+    count = f"All {len(dead):,}" if dead.all() else f"{dead.sum():,} of the {len(dead):,}"
+    message = (
+        f"{count} units of {series.name} are dead {since(evidence, at)}: they gave zero for every "
+        f"example, in the last {len(window)} logged steps too."
+        if len(window) > 1
+        else f"{count} units of {series.name} gave zero for every example at step "
+        f"{evidence.step(int(window[0])):,}."
+    )
+    if severity == NOTE:
+        message = with_loss(evidence, message)
+    return _suspect(evidence, series, severity, at, message, "units")
+
+
+def _batch_size(evidence: Evidence, series: Series, row: int) -> int:
+    per_example = np.prod([size or 1 for size in series.shape[1:]], dtype=float)
+    return max(1, int(largest(evidence[ACTIVATION]["count"][row]) / per_example))
+
+
+def _severity(evidence: Evidence, series: Series, dead: Array, at: int) -> Severity | None:
+    model, limit = evidence.model, evidence.limits.dead_share
+    if not model.is_learned(series.name):  # A frozen base has many units that its new data lacks.
+        return WARNING if dead.all() and not model.is_bypassed(series.name) else None
+    if dead.all():
+        # A few units on a side branch, as in a squeeze-and-excite gate, cost the model nothing.
+        spare = (
+            len(dead) < 16 and model.is_bypassed(series.name) and not evidence.progress.stalled(at)
+        )
+        opening = not evidence.opening_gates.isdisjoint({series.layer})
+        return NOTE if spare or opening else ERROR
+    if model.is_output(series.name):  # Its zeros may be the targets'.
+        return None
+    if dead.mean() >= limit:
+        return WARNING
+    stalled = dead.mean() >= _WITH_STALLED_LOSS * limit and evidence.progress.stalled(at)
+    return WARNING if stalled else NOTE
+
+
+def _silent(evidence: Evidence, name: str, window: Array, least: float) -> Array:
+    """The units that are zero throughout `window`; none if their share is under `least`."""
+    silent = np.zeros(0, bool)
+    seen = 0
+    for at in window[::-1]:
+        (units,) = evidence.data.units(name, [evidence.step(at)])
+        if units is None or (seen and len(units.active) != len(silent)):
+            continue
+        silent = silent & (units.active == 0) if seen else units.active == 0
+        seen += 1
+        if not len(silent) or silent.mean() < least:
+            return np.zeros(0, bool)
+    return silent if 2 * seen >= len(window) else np.zeros(0, bool)
+
+
+def _onset(evidence: Evidence, name: str, logged: Array, dead: Array) -> int:
+    def gone_by(place: int) -> bool:
+        silent = _silent(evidence, name, logged[place : place + 2], 0)
+        return len(silent) == len(dead) and bool(silent[dead].mean() >= _MOST_OF_THEM)
+
+    return int(logged[bisect.bisect_left(range(len(logged) - 1), True, key=gone_by)])
+
+
+def _behind_unlogged_rectifiers(evidence: Evidence) -> Iterator[Suspect]:
+    """A ReLU called as a function is not logged, but it shows in the layer before it."""
+    outputs, gradients = evidence[ACTIVATION], evidence[ACTIVATION_GRADIENT]
+    blocked = gradients.aligned(gradients.zero_share, list(outputs.row)) == 1
+    dead = blocked & (outputs["max"] < 0)
+    rectified = {s.name for s in outputs.series if evidence.model.function(s.name) in _RECTIFIERS}
+    for row in where(dead[:, evidence.recent].all(axis=1)):
+        series = outputs.series[row]
+        linear = evidence.model.function(series.name) == LINEAR
+        logged = not rectified.isdisjoint(evidence.model.after.get(series.name, ()))
+        if linear and not logged and series.layer in evidence.model.trained:
+            at = onset(dead[row], ~np.isnan(outputs["max"][row]))
+            message = (
+                f"All units of {series.name} are dead {since(evidence, at)}: its outputs are all "
+                "negative and no gradient comes back to them, as behind a ReLU."
+            )
+            yield _suspect(evidence, series, ERROR, at, message, "mean")
+
+
+def _suspect(
+    evidence: Evidence, series: Series, severity: Severity, at: int, message: str, metric: str
+) -> Suspect:
+    advice = (
+        "They were dead before any update: check the layer's bias and initializer, and centre its "
+        "inputs."
+        if at == 0
+        else "Lower the learning rate or warm it up, and normalise the inputs."
+    )
+    advice += " LeakyReLU or a normalisation before the activation keeps units alive."
+    if severity == NOTE:
+        advice = (
+            f"A model can learn well like this. If it does not: {advice[0].lower()}{advice[1:]}"
+        )
+    finding = shown_by(series, metric, RULE, severity, evidence.step(at), message, advice)
+    return Suspect(finding, Cause.DEAD)

@@ -1,0 +1,97 @@
+"""Trainable weights that the loss does not reach."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from tb_layerlens.errors import listing
+from tb_layerlens.findings.arrays import largest, onset, where
+from tb_layerlens.findings.causes import Cause, Suspect
+from tb_layerlens.findings.evidence import Evidence
+from tb_layerlens.findings.finding import NOTE, WARNING, Finding, Severity, shown_by
+from tb_layerlens.findings.wording import since
+from tb_layerlens.records.measurement import DISCONNECTED, NOT_REQUESTED
+from tb_layerlens.records.names import WEIGHT, WEIGHT_GRADIENT, Key, owner
+
+RULE = "no_gradient"
+CHECKS = "Trainable weights cut off from the loss"
+
+_FEWEST_STEPS = 10
+
+
+def check(evidence: Evidence) -> Iterator[Suspect]:
+    yield from _absent(evidence)
+    yield from _always_zero(evidence)
+
+
+def _absent(evidence: Evidence) -> Iterator[Suspect]:
+    data = evidence.data
+    by_layer: dict[tuple[str, str], list[Key]] = defaultdict(list)
+    for key, why in data.absences.items():
+        if key.kind == WEIGHT_GRADIENT and why.code in (DISCONNECTED.code, NOT_REQUESTED.code):
+            weight = data.series.get(Key(key.name, WEIGHT))
+            by_layer[weight.layer if weight else owner(key), why.code].append(key)
+    for (layer, code), keys in by_layer.items():
+        names, step = listing([key.name for key in keys], 6), min(map(data.absent_since, keys))
+        if code == DISCONNECTED.code:
+            message = f"{layer} is trainable but cut off from the loss: no gradient reaches {names}"
+            advice = (
+                "Look after it for stop_gradient, argmax, rounding, a cast to integers, a trip "
+                "through NumPy, or an output that nothing uses. If it should not learn, freeze it."
+            )
+        else:
+            message = f"{layer} is trainable, but the step asks for no gradient of {names}"
+            advice = "Give its weights to tape.gradient too. If it should not learn, freeze it."
+        finding = Finding(
+            RULE,
+            WARNING if code == DISCONNECTED.code else NOTE,
+            layer,
+            step,
+            f"{message}, from step {step:,} on.",
+            advice,
+            name=keys[0].name,
+            kind=WEIGHT,
+            metric="gradient_norm",
+        )
+        yield Suspect(finding, Cause.DISCONNECTED)
+
+
+def _always_zero(evidence: Evidence) -> Iterator[Suspect]:
+    """Layers of which every weight's gradient is exactly zero."""
+    gradients = evidence[WEIGHT_GRADIENT]
+    rows_of = defaultdict(list)
+    for row, series in enumerate(gradients.series):
+        rows_of[series.layer].append(row)
+    alive = largest(gradients.rms, axis=0) > 0
+    for row in where(largest(gradients.rms[:, evidence.recent]) == 0):
+        series = gradients.series[row]
+        if row != rows_of[series.layer][0]:
+            continue
+        sizes = largest(gradients.rms[rows_of[series.layer]], axis=0)
+        at = int(np.flatnonzero(sizes > 0).max(initial=-1)) + 1
+        zero_steps = int((sizes[at:] == 0).sum())
+        if at > evidence.recent.start or zero_steps < min(_FEWEST_STEPS, max(3, len(sizes))):
+            continue
+        # A hinge loss that is met gives no layer a gradient: that model is done.
+        if not alive[at:].any() and (evidence.progress.final == 0 or evidence.progress.learned()):
+            continue
+        later = evidence.model.layers_around(series.layer, forward=True)
+        if (
+            at == 0
+            and evidence.span < evidence.limits.patience
+            and not evidence.opening_gates.isdisjoint(later)
+        ):
+            continue
+        at = onset(sizes == 0, ~np.isnan(sizes)) if at else 0
+        message = f"The gradient of {series.layer} is exactly zero {since(evidence, at)}."
+        advice = (
+            "Look after it for a product with zero, a mask, clipping, or a flat function such as "
+            "sign or round, and check that its inputs are not all zero."
+        )
+        # What learned and then fell silent may be done, or be switched off on purpose.
+        severity: Severity = NOTE if at and not evidence.progress.stalled(at) else WARNING
+        finding = shown_by(
+            series, "gradient_norm", RULE, severity, evidence.step(at), message, advice
+        )
+        yield Suspect(finding, Cause.ZERO_GRADIENT)

@@ -1,0 +1,129 @@
+"""NaN and infinity: where the first that did harm came from."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tb_layerlens.findings.finding import ERROR, NOTE, Finding
+from tb_layerlens.findings.tracing_back import Scan, origin_in_logs, scan
+from tb_layerlens.reading.data import RunData
+from tb_layerlens.records import origin as stages
+from tb_layerlens.records.format import ORIGIN
+from tb_layerlens.records.names import Key
+from tb_layerlens.records.origin import Origin
+
+RULE = "non_finite"
+CHECKS = "NaN and infinite values"
+
+_ADVICE = {
+    stages.INPUT: "Clean or drop those examples, and look for a division by zero or a missing "
+    "value in the input pipeline.",
+    stages.WEIGHTS: "Look at the initializer, at the checkpoint that was loaded, and at any code "
+    "that sets weights between steps.",
+    stages.FORWARD: "Look in that layer for a log, root or division of a value that can be zero "
+    "or negative, or an exp that can overflow. Add an epsilon or clip its input.",
+    stages.LOSS: "Look in the loss for a log of zero or a division by zero, and for labels out of "
+    "range. Compute cross-entropy from logits.",
+    stages.BACKWARD: "Its output was finite but its derivative was not, as for a root, norm or "
+    "power at zero, or a tf.where whose other branch is NaN. Add an epsilon inside the operation.",
+    stages.UPDATE: "The gradients were finite. Check the learning rate and its schedule, the "
+    "optimizer's epsilon, and weight constraints.",
+}
+_ADVICE_IF_UNKNOWN = (
+    "Train again with trace_nan=True and every=1, so that the step in which it is born is logged."
+)
+_OVERFLOW = 1e15
+_FLOAT16_OVERFLOW = 1e3
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    finding: Finding | None
+    sound_steps: Sequence[int]
+    """The logged steps that the other rules can judge."""
+    lasting: bool = False
+    """The run did not recover."""
+    by_overflow: bool = False
+    """Values had grown huge before it, so a blow-up can be its cause."""
+
+
+def examine(data: RunData) -> Breakdown:
+    seen = scan(data)
+    origin = _recorded_origin(data)
+    if seen.harmed and (origin is None or origin.stage == stages.UNKNOWN):
+        origin = _sharper(origin, origin_in_logs(data, seen))
+    spoiled = {*seen.harmed, *seen.skipped}
+    sound = [step for step in data.steps if step not in spoiled]
+    if origin is None:
+        return Breakdown(_harmless(data, seen), sound)
+    lasting = not sound or sound[-1] <= origin.last_step
+    if lasting:
+        sound = sound[: bisect.bisect_left(sound, origin.first_step)]
+    key = Key(origin.name or "", origin.kind or "")
+    shown = key if key in data.series else None
+    finding = Finding(
+        RULE,
+        ERROR,
+        origin.layer,
+        origin.first_step,
+        origin.sentence(),
+        _ADVICE.get(origin.stage, _ADVICE_IF_UNKNOWN),
+        last_step=origin.last_step if origin.last_step != origin.first_step else None,
+        name=shown and shown.name,
+        kind=shown and shown.kind,
+        metric="non_finite",
+    )
+    overflowed = origin.stage != stages.INPUT and _had_grown_huge(data, origin)
+    if overflowed:
+        advice = "Values had grown until they overflowed. Lower the learning rate, clip gradients, "
+        finding = replace(finding, advice=advice + "and check the scale of inputs and weights.")
+    return Breakdown(finding, sound, lasting, overflowed)
+
+
+def _recorded_origin(data: RunData) -> Origin | None:
+    origins = []
+    for document in data.documents(ORIGIN):
+        try:
+            origins.append(Origin.from_json(document.body))
+        except (LookupError, TypeError, ValueError, OverflowError):
+            continue  # The logged steps still tell what they can.
+    return min(origins, key=lambda one: (one.last_step, one.stage == stages.UNKNOWN), default=None)
+
+
+def _sharper(recorded: Origin | None, logged: Origin) -> Origin:
+    if recorded is None:
+        return logged
+    within = recorded.first_step <= logged.first_step <= recorded.last_step
+    return logged if within and logged.stage != stages.UNKNOWN else recorded
+
+
+def _had_grown_huge(data: RunData, origin: Origin) -> bool:
+    end = bisect.bisect_left(data.steps, origin.first_step)
+    steps = data.steps[max(0, end - 1) : end + 1]
+    half = any(series.dtype == "float16" for series in data.series.values())
+    limit = _FLOAT16_OVERFLOW if half else _OVERFLOW
+    kinds = dict.fromkeys(key.kind for key in data.series)
+    # Only `max`: a very negative value may be an attention mask.
+    return end > 0 and any(
+        (data.table(k, ["max"], steps=steps)["max"] > limit).any() for k in kinds
+    )
+
+
+def _harmless(data: RunData, seen: Scan) -> Finding | None:
+    if seen.harmless_nan is None:
+        return None
+    step, key = seen.harmless_nan
+    stats = data.stats(*key, step)
+    return Finding(
+        RULE,
+        NOTE,
+        data.series[key].layer,
+        step,
+        f"{stats.nan:,} of the {stats.count:,} values of the {key.kind.replace('_', ' ')} "
+        f"{key.name} were NaN at step {step:,}. They reached neither the loss nor a weight.",
+        "Nothing to do if they stand for missing or masked values. Otherwise, find their source "
+        "before they do harm.",
+        name=key.name,
+        kind=key.kind,
+        metric="non_finite",
+    )

@@ -1,0 +1,95 @@
+"""Outputs that no longer depend on the example."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tb_layerlens.findings.arrays import onset
+from tb_layerlens.findings.causes import Cause, Suspect
+from tb_layerlens.findings.evidence import Evidence
+from tb_layerlens.findings.finding import WARNING, shown_by
+from tb_layerlens.findings.wording import number, since, with_loss
+from tb_layerlens.records.names import ACTIVATION
+
+RULE = "signal_collapse"
+CHECKS = "Outputs that no longer depend on the example"
+
+_WITHOUT_STALLED_LOSS = 0.01
+_AT_THE_OUTPUT = 1e-3
+_STEEP = 30
+
+
+def check(evidence: Evidence) -> Iterator[Suspect]:
+    outputs, model = evidence[ACTIVATION], evidence.model
+    shares = np.where(
+        outputs.rms == 0, 0 * outputs["example_spread"], outputs["example_spread"] / outputs.rms
+    )
+    share = dict(zip(outputs.row, evidence.lately(shares).tolist(), strict=True))
+    floats = {s.name for s in outputs.series if "float" in s.dtype and not np.isnan(share[s.name])}
+    measured = [name for name in model.flow if name in floats]
+    limit = evidence.limits.collapse_ratio
+
+    # Constants such as position embeddings are fine: it counts only if it lasts to an output.
+    sources = _nearest(evidence, floats)
+    fed = {source for name in measured for source in sources[name]}
+    blamed = set()
+    for last in (name for name in measured if name not in fed and share[name] < limit):
+        path = [last]
+        while share[path[-1]] < limit and sources[path[-1]]:
+            path.append(max(sources[path[-1]], key=share.__getitem__))
+        varied = path.pop() if share[path[-1]] >= limit else None
+        name = path[-1]
+        if name in blamed or not _is_fault(evidence, path, varied, share[last]):
+            continue
+        blamed.add(name)
+        row = outputs.row[name]
+        at = onset(shares[row] < 3 * limit, ~np.isnan(shares[row]))
+        spread, size = (evidence.lately(v[row]) for v in (outputs["example_spread"], outputs.rms))
+        message = (
+            f"From {name} on, outputs no longer depend on the example, {since(evidence, at)}: "
+            f"they differ between examples by {number(spread)}, at a size of {number(size)}."
+        )
+        advice = (
+            f"{varied} still varies. Look in {name} for a bias that swamps the signal, weights or "
+            "a scale near zero, or a softmax, normalisation or mean over the wrong axis."
+            if varied
+            else "It is the first layer logged, so check that the examples of a batch differ, and "
+            "that preprocessing does not flatten them."
+        )
+        message = with_loss(evidence, message, at)
+        series = outputs.series[row]
+        yield Suspect(
+            shown_by(series, "example_spread", RULE, WARNING, evidence.step(at), message, advice),
+            Cause.COLLAPSE,
+        )
+
+
+def _nearest(evidence: Evidence, measured: set[str]) -> dict[str, list[str]]:
+    """For each output, the nearest measured ones that feed it."""
+    sources: dict[str, list[str]] = {}
+    for name in evidence.model.flow:
+        before = evidence.model.before.get(name, ())
+        found = (
+            n
+            for source in before
+            for n in ([source] if source in measured else sources.get(source, ()))
+        )
+        sources[name] = list(dict.fromkeys(found))
+    return sources
+
+
+def _is_fault(evidence: Evidence, path: list[str], varied: str | None, final: float) -> bool:
+    """`path` runs back from an output to the first collapsed layer."""
+    model, progress, limit = evidence.model, evidence.progress, evidence.limits.collapse_ratio
+    if not evidence.opening_gates.isdisjoint(model.layer_of[name] for name in path):
+        return False
+    if model.traced and (
+        not model.is_output(path[0]) or model.inputs.isdisjoint(model.reach(path[0], forward=False))
+    ):
+        return False
+    if varied is None and not progress.stalled():  # One example may be fitted on purpose.
+        return False
+    if len(path) == 1:  # Predictions of 1000 ± 1 may be just right.
+        return final < _AT_THE_OUTPUT * limit or (progress.stalled() and not progress.learned())
+    waited = evidence.span >= evidence.limits.patience
+    return waited or final < _WITHOUT_STALLED_LOSS * limit

@@ -1,0 +1,113 @@
+"""Weights that get a gradient, but steps too small to go anywhere."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tb_layerlens.findings.arrays import largest, median, onset, where
+from tb_layerlens.findings.causes import Cause, Suspect
+from tb_layerlens.findings.evidence import Evidence
+from tb_layerlens.findings.finding import WARNING, shown_by
+from tb_layerlens.findings.wording import number, since, with_loss
+from tb_layerlens.records.catalog import Series
+from tb_layerlens.records.measurement import Array
+from tb_layerlens.records.names import UPDATE, WEIGHT
+
+RULE = "update_too_small"
+CHECKS = "Updates too small to move the weights"
+
+_FEWEST_STEPS = 0.4
+"""Of `patience`."""
+_IF_TRAINED_BEFORE = 0.05
+_ONE_LAYER = 5e-3
+_TINY_RATE = 1e-5
+_WARM_UP_GROWTH = 1.3
+
+
+def check(evidence: Evidence) -> Iterator[Suspect]:
+    if evidence.span < _FEWEST_STEPS * evidence.limits.patience:
+        return
+    ratios = evidence.updates / evidence[WEIGHT].rms
+    ratios[~evidence.is_kernel] = np.nan
+    ratios[np.isinf(ratios)] = np.nan
+    if suspect := _whole_model(evidence, ratios):
+        yield suspect
+    else:
+        yield from _single_layers(evidence, ratios)
+
+
+def _whole_model(evidence: Evidence, ratios: Array) -> Suspect | None:
+    fastest, progress = largest(ratios, axis=0), evidence.progress
+    limit = evidence.limits.small_update
+    if not evidence.lately(fastest) < limit or progress.learned() or _warming_up(evidence, fastest):
+        return None
+    at = onset(fastest < limit, ~np.isnan(fastest))
+    # A rate that decays towards the end is a schedule; one that is gone at once is a mistake.
+    if evidence.step(at) - evidence.step(0) > evidence.span / 4 or progress.fall() > 0.25:
+        return None
+    if evidence.span >= evidence.limits.patience and progress.known and not progress.stalled(at):
+        return None
+    row = int(np.nanargmax(np.nan_to_num(evidence.lately(ratios), nan=-1)))
+    ratio = float(evidence.lately(ratios[row]))
+    rate = float(evidence.lately(evidence.updates[row] / evidence.weight_gradients[row]))
+    if not evidence.starts_untrained and (
+        ratio >= _IF_TRAINED_BEFORE * limit or rate >= _TINY_RATE
+    ):
+        return None  # Gentle fine-tuning, or a converged model with hardly any gradient left.
+    series = _update_of(evidence, row)
+    message = (
+        f"The weights barely move {since(evidence, at)}: even {series.name}, the fastest, changes "
+        f"by {number(ratio)} of its size in a step."
+    )
+    logged = float(
+        evidence.lately(evidence.metrics.get("learning_rate", np.full(len(fastest), np.nan)))
+    )
+    advice = "Raise the learning rate" + (f" (it is {logged:.3g})" if logged >= 0 else "")
+    advice += " until a step changes weights by about 0.001 of their size."
+    advice += " Check its schedule, gradient clipping and the scale of the loss."
+    message = with_loss(evidence, message, at)
+    finding = shown_by(series, "update_ratio", RULE, WARNING, evidence.step(at), message, advice)
+    return Suspect(finding, Cause.SMALL_UPDATE, everywhere=True)
+
+
+def _warming_up(evidence: Evidence, fastest: Array) -> bool:
+    rates = evidence.metrics.get("learning_rate")
+    if rates is not None and not np.isnan(rates[-1]):
+        return bool(rates[-1] > largest(rates[: len(rates) * 3 // 4]))
+    middle = np.abs(evidence.steps - evidence.step(0) - 0.45 * evidence.span) < 0.15 * evidence.span
+    return bool(evidence.lately(fastest) > _WARM_UP_GROWTH * median(fastest[middle]))
+
+
+def _single_layers(evidence: Evidence, ratios: Array) -> Iterator[Suspect]:
+    """Those that stand still for the whole run while others move, though they have a gradient."""
+    limit = evidence.limits.small_update
+    peaks, gradients = largest(ratios), median(evidence.weight_gradients)
+    rates = largest(evidence.updates) / gradients
+    # Unless the step is also tiny next to the gradient, it is the gradient that is missing.
+    still = (
+        (peaks < _ONE_LAYER * limit)
+        & (rates < _TINY_RATE)
+        & (gradients > 1e-3 * evidence[WEIGHT].rms[:, 0] * _ONE_LAYER)
+    )
+    moving = {evidence[WEIGHT].series[row].layer for row in where(peaks >= limit)}
+    for row in where(still) if moving else ():
+        series = _update_of(evidence, int(row))
+        if series.layer in moving:
+            continue
+        change = (
+            "does not change"
+            if peaks[row] == 0
+            else f"changes by at most {number(peaks[row])} of its size in a step"
+        )
+        message = f"{series.name} has a gradient but {change}, while other layers learn."
+        advice = (
+            "Check that the optimizer is given this weight, at a useful learning rate, and that "
+            "its dtype can hold so small a change. If it should stay as it is, freeze it."
+        )
+        finding = shown_by(series, "update_ratio", RULE, WARNING, evidence.step(0), message, advice)
+        yield Suspect(finding, Cause.SMALL_UPDATE)
+
+
+def _update_of(evidence: Evidence, row: int) -> Series:
+    updates = evidence[UPDATE]
+    return updates.series[updates.row[evidence.weight_names[row]]]

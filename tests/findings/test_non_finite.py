@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+
+from tb_layerlens.findings.diagnose import diagnose
+from tb_layerlens.records.measurement import NO_FLAGS, Flag
+from tb_layerlens.records.origin import Origin
+from tb_layerlens.records.step import Document
+from tb_layerlens.records.structure import Call, Edge, Layer, Node, Structure
+
+KEYS = [
+    *((name, kind) for kind in ("activation", "activation_gradient") for name in "abc"),
+    *((f"{name}/w", kind) for kind in ("weight", "weight_gradient", "update") for name in "abc"),
+]
+CHAIN = Structure(
+    tuple(Layer(name, "Dense", calls=(Call(name, (), (), (name,)),)) for name in "abc"),
+    (Node("x", "input"), *(Node(name, "layer", name) for name in "abc"), Node("loss", "loss")),
+    (Edge("x", "a"), Edge("a", "b"), Edge("b", "c"), Edge("c", "loss")),
+)
+GRADIENTS = [key for key in KEYS if key[1].endswith("gradient")]
+
+
+def spoiled(when, keys, value=np.nan):
+    def tensors(step):
+        random = np.random.default_rng(step)
+        made = {key: random.normal(size=(8, 4)) * (1e-3 if "update" in key else 1) for key in KEYS}
+        for key in keys if when(step) else ():
+            made[key][0, 0] = value
+        return made
+
+    return tensors
+
+
+def finite_loss(step):
+    return {"loss": 1.0}
+
+
+def told(origin):
+    return [Document("origin", origin.to_json())]
+
+
+@pytest.mark.parametrize(
+    ("keys", "layer", "words"),
+    [
+        ([("b", "activation"), ("c", "activation"), *GRADIENTS], "b", "b, forward pass"),
+        ([("a", "activation_gradient"), ("a/w", "weight_gradient")], "b", "b, backward pass"),
+        ([("c/w", "weight_gradient"), ("c/w", "update")], "c", "c, backward pass"),
+        (GRADIENTS, None, "the loss, backward pass"),
+        ([("b/w", "update")], "b", "optimizer's update of b/w"),
+    ],
+)
+def test_a_logged_step_tells_the_layer_and_the_pass(log, keys, layer, words):
+    tensors = spoiled(lambda step: step == 20, keys)
+    (found,) = diagnose(log([0, 10, 20], tensors, finite_loss, structure=CHAIN))
+    assert (found.rule, found.severity) == ("non_finite", "error")
+    assert (found.layer, found.step, found.last_step) == (layer, 20, None)
+    assert words in found.message
+
+
+def test_a_nan_loss_of_finite_outputs_is_the_losss_own(log):
+    tensors = spoiled(lambda step: step == 2, GRADIENTS)
+    (found,) = diagnose(log(range(3), tensors, lambda step: {"loss": [1, 1, np.nan][step]}))
+    assert (found.layer, found.step) == (None, 2)
+    assert "in the loss" in found.message
+
+
+def test_a_nan_born_between_logged_steps_gets_a_range_and_no_layer(log):
+    (found,) = diagnose(log([0, 10, 20, 30], spoiled(lambda step: step >= 20, KEYS)))
+    assert (found.layer, found.step, found.last_step) == (None, 11, 19)
+    assert "between steps 11 and 19" in found.message
+
+
+def test_the_trainers_record_is_used_where_there_is_one(log):
+    origin = Origin("backward", 17, 17, layer="b", name="a", kind="activation_gradient")
+    tensors = spoiled(lambda step: step >= 20, KEYS)
+    (found,) = diagnose(log([0, 10, 20], tensors, documents={20: told(origin)}))
+    assert (found.layer, found.step, found.message) == ("b", 17, origin.sentence())
+    assert (found.name, found.kind) == ("a", "activation_gradient")
+
+
+def test_a_malformed_record_leaves_the_logged_steps_to_tell(log):
+    tensors = spoiled(lambda step: step >= 20, KEYS)
+    (found,) = diagnose(log([0, 10, 20], tensors, documents={20: [Document("origin", {"x": 1})]}))
+    assert (found.step, found.last_step) == (11, 19)
+
+
+def test_one_bad_step_among_thousands_is_found(log):
+    def tensors(step):
+        return {("a", "activation"): np.array([1.0, np.nan if step == 1_501 else 2.0])}
+
+    (found,) = diagnose(log(range(2_600), tensors))
+    assert (found.layer, found.step) == ("a", 1_501)
+
+
+@pytest.mark.parametrize(
+    ("when", "metrics"), [(lambda step: step % 2, finite_loss), (lambda step: True, None)]
+)
+def test_a_mask_of_minus_infinity_is_no_fault(log, when, metrics):
+    assert diagnose(log(range(6), spoiled(when, [("a", "activation")], -np.inf), metrics)) == []
+
+
+def test_a_mask_is_not_blamed_for_a_later_nan(log):
+    def tensors(step):
+        made = spoiled(lambda step: step == 3, [("c", "activation"), *GRADIENTS])(step)
+        made["a", "activation"][0, 0] = -np.inf
+        return made
+
+    (found,) = diagnose(log(range(4), tensors, finite_loss))
+    assert (found.layer, found.step) == ("c", 3)
+
+
+def test_a_nan_that_reaches_nothing_is_a_note(log):
+    tensors = spoiled(lambda step: step >= 2, [("a", "activation")])
+    (found,) = diagnose(log(range(5), tensors, finite_loss))
+    assert (found.severity, found.layer, found.step) == ("note", "a", 2)
+
+
+@pytest.mark.parametrize(
+    ("skipped", "expected"),
+    [({0, 10, 50}, []), ({90}, []), ({40, 50, 60, 70, 80, 90}, ["non_finite"])],
+)
+def test_skipped_steps_are_a_fault_only_if_they_never_end(log, skipped, expected):
+    folder = log(
+        range(0, 100, 10),
+        spoiled(skipped.__contains__, GRADIENTS, np.inf),
+        finite_loss,
+        flags=lambda step: Flag.STEP_SKIPPED if step in skipped else NO_FLAGS,
+    )
+    assert [found.rule for found in diagnose(folder)] == expected
+
+
+def test_a_run_that_is_nan_from_its_first_step(log):
+    (found,) = diagnose(log(range(3), spoiled(lambda step: True, KEYS)))
+    assert found.step == 0
+    assert "already in the weight a/w" in found.message
