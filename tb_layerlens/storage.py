@@ -1,9 +1,12 @@
-"""Files, on a local disk or in a bucket. A location is a path or a URL, as a string."""
+"""Files, on a local disk or in a bucket. A location is a path or a URL, as a string.
+
+Whatever goes wrong with either is an `OSError`.
+"""
 
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from stat import S_ISDIR, S_ISREG
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
@@ -12,6 +15,8 @@ from tb_layerlens.errors import LayerLensError
 PathLike = str | os.PathLike[str]
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+# A request to a bucket takes about as long as this many bytes do.
+_READ_AHEAD = 2**18
 
 
 class Entry(NamedTuple):
@@ -25,7 +30,8 @@ class Entry(NamedTuple):
 class Reader(Protocol):
     size: int
 
-    def read_at(self, offset: int, size: int) -> bytes: ...
+    def read_at(self, offset: int, size: int) -> bytes:
+        """Comes back short at the end of the file, so a false size is never allocated."""
 
 
 def locate(path: PathLike) -> str:
@@ -38,7 +44,8 @@ def locate(path: PathLike) -> str:
 
 def is_remote(location: str) -> bool:
     scheme, found, _ = location.partition("://")
-    return bool(found) and scheme.isalnum() and scheme != "file"
+    is_drive = len(scheme) == 1
+    return bool(found) and scheme.isalnum() and scheme != "file" and not is_drive
 
 
 def join(location: str, *names: str) -> str:
@@ -60,9 +67,9 @@ def stat(location: str) -> Entry | None:
     try:
         if not is_remote(location):
             return _local_entry(base_name(location), os.stat(location))
-        filesystem, path = _remote(location)
-        filesystem.invalidate_cache(path)
-        return _remote_entry(filesystem.info(path))
+        with _bucket(location) as (filesystem, path):
+            filesystem.invalidate_cache(path)
+            return _remote_entry(filesystem.info(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -85,68 +92,104 @@ def open_file(location: str) -> BinaryIO:
     """A seekable file, for libraries that want one. The caller closes it."""
     if not is_remote(location):
         return open(location, "rb")
-    filesystem, path = _remote(location)
-    file: BinaryIO = filesystem.open(path, "rb", block_size=2**18)
+    with _bucket(location) as (filesystem, path):
+        file: BinaryIO = filesystem.open(path, "rb", block_size=_READ_AHEAD)
     return file
 
 
 @contextlib.contextmanager
-def reading(location: str) -> Iterator[Reader]:
-    """Opens a file for ranged reads by one thread. Not mmap, which crashes on a truncated file."""
+def reading(location: str, listed_size: int | None = None) -> Iterator[Reader]:
+    """Opens a file for ranged reads by one thread. `listed_size` saves a request to a bucket."""
     if is_remote(location):
-        filesystem, path = _remote(location)
-        with filesystem.open(path, "rb", block_size=2**18) as file:
-            yield _SeekingReader(file, file.size)
+        yield _RemoteReader(location, listed_size)
     else:
         with open(location, "rb", buffering=0) as file:
-            yield _SeekingReader(file, os.fstat(file.fileno()).st_size)
+            yield _LocalReader(file)
 
 
-def write_whole(location: str, data: bytes) -> None:
+def write_whole(location: str, pieces: Iterable[bytes | memoryview]) -> None:
     """A reader sees all of the file or none of it."""
     if is_remote(location):
-        filesystem, path = _remote(location)
-        filesystem.pipe_file(path, data)
+        with _bucket(location) as (filesystem, path):
+            filesystem.pipe_file(path, b"".join(pieces))
         return
-    folder = os.path.dirname(location)
-    os.makedirs(folder, exist_ok=True)
-    partial = os.path.join(folder, f".{secrets.token_hex(8)}.partial")
+    os.makedirs(parent(location), exist_ok=True)
+    partial = join(parent(location), f".{secrets.token_hex(8)}.partial")
     try:
         with open(partial, "xb") as file:
-            file.write(data)
+            file.writelines(pieces)
         os.replace(partial, location)
     finally:
         with contextlib.suppress(OSError):
             os.remove(partial)
 
 
-def append(location: str, data: bytes) -> None:
-    """Local files only: an object in a bucket cannot grow."""
-    os.makedirs(os.path.dirname(location), exist_ok=True)
-    with open(location, "ab") as file:
-        file.write(data)
+def append(location: str, pieces: list[bytes]) -> None:
+    """Moves `pieces` to the end of a local file. On a full disk, those that do not fit whole stay.
+
+    An object in a bucket cannot grow.
+    """
+    os.makedirs(parent(location), exist_ok=True)
+    with open(location, "ab", buffering=0) as file:
+        data, end, written = memoryview(b"".join(pieces)), file.tell(), 0
+        try:
+            while written < len(data):
+                written += file.write(data[written:])
+        except OSError:
+            while len(pieces[0]) <= written:
+                size = len(pieces.pop(0))
+                end, written = end + size, written - size
+            file.truncate(end)
+            raise
+    pieces.clear()
 
 
 def check_driver(location: str) -> None:
     """Raises if the location is in a bucket that we cannot talk to."""
     if is_remote(location):
-        _remote(location)
+        _filesystem(location)
 
 
-class _SeekingReader:
-    def __init__(self, file: Any, size: int) -> None:
+class _LocalReader:
+    """Not mmap, which crashes the process when the file is truncated."""
+
+    def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self.size = size
+        self.size = os.fstat(file.fileno()).st_size
 
     def read_at(self, offset: int, size: int) -> bytes:
-        size = min(size, self.size - offset)  # A false size must not be allocated.
+        size = min(size, self.size - offset)
         if size <= 0 or offset < 0:
             return b""
         self._file.seek(offset)
-        data: bytes = self._file.read(size)
+        data = self._file.read(size)
         while len(data) < size and (more := self._file.read(size - len(data))):
             data += more
         return data
+
+
+class _RemoteReader:
+    def __init__(self, location: str, size: int | None) -> None:
+        if size is None:
+            if (entry := stat(location)) is None:
+                raise FileNotFoundError(f"There is no file {location}.")
+            size = entry.size
+        self.size = size
+        self._location = location
+        self._start, self._window = 0, b""
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        size = min(size, self.size - offset)
+        if size <= 0 or offset < 0:
+            return b""
+        if not self._start <= offset <= self._start + len(self._window) - size:
+            stop = min(offset + max(size, _READ_AHEAD), self.size)
+            with _bucket(self._location) as (filesystem, path):
+                self._start, self._window = (
+                    offset,
+                    filesystem.cat_file(path, start=offset, end=stop),
+                )
+        return self._window[offset - self._start : offset - self._start + size]
 
 
 def _list_local(location: str) -> Iterator[Entry]:
@@ -163,15 +206,16 @@ def _list_local(location: str) -> Iterator[Entry]:
 def _local_entry(name: str, info: os.stat_result) -> Entry | None:
     if not (S_ISDIR(info.st_mode) or S_ISREG(info.st_mode)):
         return None  # Reading a pipe or a device might never end.
-    return Entry(name, S_ISDIR(info.st_mode), info.st_size, (info.st_mtime_ns, info.st_ino))
+    stamp = (info.st_mtime_ns, info.st_ctime_ns, info.st_ino)  # A copy may keep the first.
+    return Entry(name, S_ISDIR(info.st_mode), info.st_size, stamp)
 
 
-def _list_remote(location: str) -> Iterator[Entry]:
-    filesystem, path = _remote(location)
-    filesystem.invalidate_cache(path)
-    for info in filesystem.ls(path, detail=True):
-        if info["name"].rstrip("/") != path.rstrip("/"):
-            yield _remote_entry(info)
+def _list_remote(location: str) -> list[Entry]:
+    with _bucket(location) as (filesystem, path):
+        filesystem.invalidate_cache(path)
+        listed = filesystem.ls(path, detail=True)
+    entries = (_remote_entry(info) for info in listed if info["name"].strip("/") != path.strip("/"))
+    return [entry for entry in entries if entry.name not in ("", ".", "..")]
 
 
 def _remote_entry(info: dict[str, Any]) -> Entry:
@@ -180,15 +224,27 @@ def _remote_entry(info: dict[str, Any]) -> Entry:
     return Entry(name, info["type"] == "directory", info.get("size") or 0, stamp)
 
 
-def _remote(location: str) -> tuple[Any, str]:
+@contextlib.contextmanager
+def _bucket(location: str) -> Iterator[tuple[Any, str]]:
+    found = _filesystem(location)
+    try:
+        yield found
+    except OSError:
+        raise
+    except Exception as error:  # Each driver has errors of its own, as for missing credentials.
+        raise OSError(f"{location} cannot be reached: {type(error).__name__}: {error}") from error
+
+
+def _filesystem(location: str) -> tuple[Any, str]:
     import fsspec
 
     scheme = location.partition("://")[0]
     try:
-        filesystem, path = fsspec.core.url_to_fs(location)
+        fsspec.get_filesystem_class(scheme)
     except (ImportError, ValueError) as error:
         advice = f"Install an fsspec driver for it ({error})."
         if scheme in _EXTRAS:
             advice = f"Install the extra: pip install 'tb-layerlens[{_EXTRAS[scheme]}]'"
         raise LayerLensError(f"There is no driver for {scheme}:// locations. {advice}") from error
+    filesystem, path = fsspec.core.url_to_fs(location)
     return filesystem, path

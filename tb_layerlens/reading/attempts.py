@@ -1,14 +1,19 @@
 """Sorts writers into attempts, and works out which steps each attempt inherits."""
 
 import math
-from collections.abc import Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tb_layerlens.reading.event_file import Place
 from tb_layerlens.reading.stream import Stream
 
 # Workers that start further apart than this belong to different launches.
 _SAME_LAUNCH_SECONDS = 600
+
+Parts = Sequence[tuple[Stream, Place]]
+"""The records of one topic at one step: by worker, then in the order written."""
 
 
 @dataclass(frozen=True)
@@ -60,3 +65,13 @@ def lineage(groups: Sequence[Sequence[Stream]], index: int) -> list[Span]:
             spans.append(Span(streams, stop))
             stop = start
     return spans[::-1]
+
+
+def parts_at(spans: Sequence[Span], topic: str, steps: Iterable[int]) -> Iterator[Parts]:
+    """For each step, its records in the attempt that it belongs to."""
+    stops = [span.stop for span in spans]
+    records = [[(stream, stream.by_step(topic)) for stream in span.streams] for span in spans]
+    records.append([])
+    for step in steps:
+        own = records[bisect_right(stops, step)]
+        yield [(stream, place) for stream, by_step in own for place in by_step.get(step, ())]

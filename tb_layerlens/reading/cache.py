@@ -31,3 +31,7 @@ class Cache:
             self._bytes += size
             while self._bytes > self._max_bytes:
                 self._bytes -= self._items.popitem(last=False)[1][1]
+
+
+DECODED = Cache(128 * 2**20)
+"""Records, decoded. Shared by all runs, so that memory does not grow with their number."""

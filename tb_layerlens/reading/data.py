@@ -1,19 +1,22 @@
 """Queries over one attempt of a run, with the steps that it inherits."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tb_layerlens import storage
 from tb_layerlens.errors import NotLoggedError, listing
-from tb_layerlens.reading.attempts import Attempt, Span
-from tb_layerlens.reading.snapshots import Snapshot, SnapshotTensor, parse_snapshot
-from tb_layerlens.reading.stream import Files, Place, Stream
-from tb_layerlens.reading.table import Parts, Table, build_table, stats_at
+from tb_layerlens.reading.attempts import Attempt, Parts, Span, parts_at
+from tb_layerlens.reading.event_file import Place
+from tb_layerlens.reading.query import Query
+from tb_layerlens.reading.snapshots import Snapshot, snapshot_folder
+from tb_layerlens.reading.stream import Stream
+from tb_layerlens.reading.table import Table, build_table, stats_at
 from tb_layerlens.records import format
 from tb_layerlens.records.blocks import read_histograms, read_units
 from tb_layerlens.records.catalog import Series, weave
@@ -23,10 +26,10 @@ from tb_layerlens.records.header import Record
 from tb_layerlens.records.measurement import Absence, Array, Histograms, Stats, Units
 from tb_layerlens.records.merging import merge_histograms, merge_units
 from tb_layerlens.records.names import ACTIVATION, KINDS, PER_EXAMPLE_KINDS, WEIGHT, Key
-from tb_layerlens.records.snapshots import StoredTensor
+from tb_layerlens.records.snapshots import SnapshotTensor, StoredTensor, snapshot_from_json
 from tb_layerlens.records.structure import Structure
 
-T = TypeVar("T")
+B = TypeVar("B", Histograms, Units)
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,8 @@ class LoggedDocument:
     place: Place
 
     def attachment(self) -> bytes:
-        with Files() as files:
-            found = files.read(self.place, lambda file, at: unpack_document(at.read(file))[1])
+        with Query() as query:
+            found = query.read(self.place, lambda file, at: unpack_document(at.read(file))[1])
         if found is None:
             raise format.DamagedError(f"A record in {self.place.file.name} cannot be read.")
         return found
@@ -58,16 +61,22 @@ class RunData:
 
     @cached_property
     def steps(self) -> list[int]:
-        return sorted(self._scalars)
+        logged = set[int]()
+        for streams, stop in self.spans:
+            for stream in streams:
+                own = stream.by_step(format.SCALARS)
+                logged.update(own if stop == math.inf else (step for step in own if step < stop))
+        return sorted(logged)
 
     @cached_property
     def series(self) -> Mapping[Key, Series]:
         """In execution order."""
         found: dict[Key, Series] = {}
-        for stream in self._streams_newest_first():
-            own = {series.key: series for _, series in stream.catalog if series.kind in KINDS}
-            both = own | found
-            found = {key: both[key] for key in weave(list(found), own)}
+        with Query() as query:
+            for stream in self._streams_newest_first():
+                own = {s.key: s for _, s in stream.catalog(query) if s.kind in KINDS}
+                both = own | found
+                found = {key: both[key] for key in weave(list(found), own)} if found else own
         return found
 
     def names(self, kind: str) -> list[str]:
@@ -75,8 +84,9 @@ class RunData:
 
     @cached_property
     def structure(self) -> Structure:
-        found = (stream.structure for stream in self._streams_newest_first())
-        return next((structure for structure in found if structure), Structure())
+        with Query() as query:
+            found = (stream.structure(query) for stream in self._streams_newest_first())
+            return next((structure for structure in found if structure), Structure())
 
     @cached_property
     def absences(self) -> Mapping[Key, Absence]:
@@ -96,32 +106,32 @@ class RunData:
         """`columns` are fields of `Stats`, or `norm`."""
         names = self.names(kind) if names is None else names
         steps = self.steps if steps is None else steps
-        return build_table(kind, columns, names, steps, self._scalars)
+        return build_table(kind, columns, names, steps, self._scalars(steps))
 
     def stats(self, name: str, kind: str, step: int) -> Stats:
-        with Files() as files:
-            stats = stats_at(files, Key(name, kind), self._scalars.get(step, ()))
+        with Query() as query:
+            stats = stats_at(query, Key(name, kind), next(self._scalars([step])))
         if stats is None:
             raise self.not_logged(Key(name, kind), step)
         return stats
 
     def histograms(self, name: str, kind: str, steps: Iterable[int]) -> list[Histograms | None]:
-        found = self._by_worker(Key(name, kind), steps, self._histograms, read_histograms)
+        found = self._by_worker(Key(name, kind), steps, format.HISTOGRAMS, read_histograms)
         return [merge_histograms(parts) if parts else None for parts in found]
 
     def units(self, name: str, steps: Iterable[int]) -> list[Units | None]:
-        found = self._by_worker(Key(name, ACTIVATION), steps, self._units, read_units)
+        found = self._by_worker(Key(name, ACTIVATION), steps, format.UNITS, read_units)
         return [p[0] if len(p) == 1 else merge_units([(u, 1) for u in p]) for p in found]
 
     def metrics(self, steps: Iterable[int] | None = None) -> dict[str, tuple[Array, Array]]:
         """Each metric's steps and values. `loss` is that of the step's own batch."""
         found: dict[str, dict[int, float]] = defaultdict(dict)
-        with Files() as files:
-            for step in self.steps if steps is None else steps:
-                for _, place in sorted(self._scalars.get(step, ()), key=lambda p: -p[0].worker):
-                    if record := files.scalars(place):
+        with Query() as query:
+            for parts in self._scalars(self.steps if steps is None else steps):
+                for _, place in sorted(parts, key=lambda part: -part[0].worker):
+                    if record := query.scalars(place):
                         for name, value in record.metrics.items():
-                            found[name][step] = value
+                            found[name][place.record.step] = value
         return {
             name: (np.array(list(values), np.int64), np.array(list(values.values())))
             for name, values in found.items()
@@ -130,53 +140,63 @@ class RunData:
     @cached_property
     def snapshots(self) -> Mapping[int, Snapshot]:
         """By ascending step. The one at the end of training lies after the last logged step."""
-        parts: dict[int, tuple[Stream, dict[Key, SnapshotTensor]]] = {}
-        with Files() as files:
-            for streams, stop in self.spans:
-                for place in streams[0].places[format.SNAPSHOT]:
+        parts: dict[int, tuple[Place, dict[Key, SnapshotTensor]]] = {}
+        with Query() as query:
+            for (stream, *_), stop in self.spans:
+                for place in stream.places[format.SNAPSHOT]:
                     step = place.record.step
-                    tensors = files.document(place, parse_snapshot) if step <= stop else None
+                    tensors = query.document(place, snapshot_from_json) if step <= stop else None
                     if tensors and step == stop:  # The weights that the next attempt began with.
+                        went_on = max(stream.by_step(format.SCALARS), default=-1) >= step
                         tensors = {k: t for k, t in tensors.items() if k.kind == WEIGHT}
-                        tensors = {} if self._goes_on_at(streams[0], step) else tensors
+                        tensors = {} if went_on else tensors
                     if tensors:
-                        parts[step] = (streams[0], parts.get(step, (None, {}))[1] | tensors)
+                        parts[step] = (place, parts.get(step, (None, {}))[1] | tensors)
         snapshots = {}
-        for step, (stream, tensors) in sorted(parts.items()):
-            folder = storage.join(stream.folder, format.SNAPSHOT_FOLDER)
-            needed = {storage.join(folder, file) for file in {t.file for t in tensors.values()}}
-            snapshots[step] = Snapshot(step, tensors, folder, needed <= self.snapshot_files)
+        for step, (place, tensors) in sorted(parts.items()):
+            folder = snapshot_folder(place.file.location)
+            needed = (storage.join(folder, file) for file in {t.file for t in tensors.values()})
+            available = all(location in self.snapshot_files for location in needed)
+            snapshots[step] = Snapshot(step, tensors, place.file.location, available)
         return snapshots
 
     def open_tensor(self, name: str, kind: str, step: int) -> StoredTensor:
-        key = Key(name, kind)
+        return self.snapshot_with(Key(name, kind), step).open(Key(name, kind))
+
+    def snapshot_with(self, key: Key, step: int) -> Snapshot:
+        if step in self.snapshots and key in self.snapshots[step].tensors:
+            return self.snapshots[step]
         steps = [at for at, snapshot in self.snapshots.items() if key in snapshot.tensors]
-        if step in steps:
-            return self.snapshots[step].open(key)
         if not steps and key not in self.series:
             raise self.not_logged(key, step)
         raise NotLoggedError(
-            f"No snapshot holds the {kind} {name!r} at step {step}. "
+            f"No snapshot holds the {key.kind} {key.name!r} at step {step}. "
             f"Steps with a snapshot of it: {listing(steps)}."
         )
 
     def documents(self, topic: str) -> list[LoggedDocument]:
         """Those of a topic that tells what happened (traces, notes, origins), oldest first."""
-        with Files() as files:
+        with Query() as query:
             return [
                 LoggedDocument(place.record.step, body, place)
-                for _, place in self._places(topic)
-                if (body := files.document(place, dict)) is not None
+                for streams, stop in self.spans
+                for stream in streams
+                for place in stream.places[topic]
+                if place.record.step < stop and (body := query.document(place, dict)) is not None
             ]
 
     @property
     def problems(self) -> list[str]:
-        """Sentences on what is damaged or missing. Damage shows once a query has met it."""
+        """Sentences on what is damaged or missing. Some damage shows once a query has met it."""
         notes = [str(note.body.get("message")) for note in self.documents(format.NOTE)]
         if missing := [step for step, snapshot in self.snapshots.items() if not snapshot.available]:
             notes.append(
                 f"The snapshots of steps {listing(missing)} are missing: whole tensors need the "
                 f"folder {format.SNAPSHOT_FOLDER} beside the event files."
+            )
+        if damaged := [step for step, snapshot in self.snapshots.items() if snapshot.damaged]:
+            notes.append(
+                f"Tensors in the snapshots of steps {listing(damaged)} are damaged or cut."
             )
         streams = [*self._streams_newest_first(), *self.empty]
         return list(dict.fromkeys([*(p for s in streams for p in s.problems()), *notes]))
@@ -201,55 +221,30 @@ class RunData:
 
     @cached_property
     def _absences(self) -> Mapping[Key, tuple[Absence, int]]:
-        return self.spans[-1].streams[0].absences if self.spans else {}
-
-    @cached_property
-    def _scalars(self) -> Mapping[int, Parts]:
-        return self._by_step(format.SCALARS)
-
-    @cached_property
-    def _histograms(self) -> Mapping[int, Parts]:
-        return self._by_step(format.HISTOGRAMS)
-
-    @cached_property
-    def _units(self) -> Mapping[int, Parts]:
-        return self._by_step(format.UNITS)
+        with Query() as query:
+            return self.spans[-1].streams[0].absences(query) if self.spans else {}
 
     def _streams_newest_first(self) -> list[Stream]:
         return [stream for span in reversed(self.spans) for stream in span.streams]
 
-    def _places(self, topic: str) -> Iterator[tuple[Stream, Place]]:
-        for streams, stop in self.spans:
-            for stream in streams:
-                yield from ((stream, p) for p in stream.places[topic] if p.record.step < stop)
+    def _scalars(self, steps: Iterable[int]) -> Iterator[Parts]:
+        return parts_at(self.spans, format.SCALARS, steps)
 
-    def _by_step(self, topic: str) -> dict[int, Parts]:
-        parts = defaultdict(list)
-        for part in self._places(topic):
-            parts[part[1].record.step].append(part)
-        return dict(parts)
-
-    @staticmethod
-    def _goes_on_at(stream: Stream, step: int) -> bool:
-        return any(place.record.step >= step for place in stream.places[format.SCALARS])
-
-    @staticmethod
     def _by_worker(
+        self,
         key: Key,
         steps: Iterable[int],
-        records: Mapping[int, Parts],
-        read: Callable[..., T | None],
-    ) -> list[list[T]]:
+        topic: str,
+        read: Callable[[Source, Record, int], B | None],
+    ) -> list[list[B]]:
         found = []
-        with Files() as files:
-            for step in steps:
-                by_worker: dict[int, T] = {}
-                for stream, place in records.get(step, ()):
-                    if key in stream.ids:
-                        own: Callable[[Source, Record], T | None]
-                        own = partial(read, series=stream.ids[key])
-                        if (value := files.read(place, own)) is not None:
-                            by_worker[stream.worker] = value
-                parts = list(by_worker.values())
-                found.append(parts if key.kind in PER_EXAMPLE_KINDS else parts[:1])
+        with Query() as query:
+            for parts in parts_at(self.spans, topic, steps):
+                by_worker: dict[int, B] = {}
+                for stream, place in parts:
+                    number = stream.ids(query).get(key)
+                    if number is not None and (value := query.series(place, number, read)):
+                        by_worker[stream.worker] = value
+                values = list(by_worker.values())
+                found.append(values if key.kind in PER_EXAMPLE_KINDS else values[:1])
         return found

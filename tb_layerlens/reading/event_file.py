@@ -1,62 +1,111 @@
 """The incremental index of one event file: where each record lies."""
 
-from tb_layerlens import storage
-from tb_layerlens.records import format
-from tb_layerlens.records.header import HEADER_BYTES, Record, scan
+from typing import NamedTuple
 
-# What follows a payload within its event is shorter than this.
+from tb_layerlens import storage
+from tb_layerlens.reading.cache import DECODED
+from tb_layerlens.records import format
+from tb_layerlens.records.header import Record, find_record
+from tb_layerlens.records.scalars import unpack_scalars
+
+# What lies between two payloads, and what follows the last, is shorter than these.
+_BETWEEN_BYTES = 250
 _TRAILER_BYTES = 64
+# So much of a local file is checked at once. Further on only scalars are; the rest, when used.
+_CHECKED_BYTES = 64 * 2**20
+
+
+class Place(NamedTuple):
+    file: "EventFile"
+    record: Record
+
+    @property
+    def key(self) -> tuple[str, Record]:
+        """For caches. A record has its checksum, so a replaced file never finds old values."""
+        return self.file.location, self.record
 
 
 class EventFile:
-    def __init__(self, location: str, name: str) -> None:
+    def __init__(self, location: str) -> None:
         self.location = location
-        self.name = name
-        self.records: tuple[Record, ...] = ()
-        self.newer_version: int | None = None
-        self.has_loose_end = False
+        self.name = storage.base_name(location)
+        self.entry: storage.Entry | None = None
+        """As of the last refresh that could read it."""
         self.unreadable: str | None = None
-        self.damaged: set[Record] = set()
-        """Records that turned out bad when they were read."""
-        self.identity = object()
-        """Changes when the file was replaced, so that nothing cached of it is used again."""
-        self._seen: tuple[int, object] | None = None
-        self._has_gaps = False
+        self.has_loose_end = False
+        self._forget()
 
-    def refresh(self, entry: storage.Entry) -> bool:
-        """Indexes what is new; returns whether the file changed."""
-        if self._seen == (entry.size, entry.stamp):
-            return False
-        grew = self._seen is not None and entry.size > self._seen[0]
+    def refresh(self, entry: storage.Entry) -> None:
+        """Indexes what is new."""
+        grew = self.entry is not None and entry.size > self.entry.size
         try:
-            with storage.reading(self.location) as file:
-                # What looked like damage may have been a hole in a copy that was under way.
-                if not grew or self.damaged or self._has_gaps or not self._still_ends_alike(file):
-                    self.records, self.damaged, self.identity = (), set(), object()
-                    self.newer_version, self._has_gaps = None, False
+            with storage.reading(self.location, entry.size) as file:
+                if not (grew and self._begins_as_before(file)):
+                    self._forget()
                 self._extend(file)
         except OSError as error:
-            was, self.unreadable = self.unreadable, error.strerror or type(error).__name__
-            return was != self.unreadable
-        self._seen, self.unreadable = (entry.size, entry.stamp), None
-        return True
+            self._forget()
+            self.entry, self.unreadable = None, error.strerror or str(error)
+        else:
+            self.entry, self.unreadable = entry, None
 
-    def _still_ends_alike(self, file: storage.Reader) -> bool:
-        if not self.records:
-            return True
-        last = self.records[-1]
-        return next(scan(file, last.offset - HEADER_BYTES, last.offset), None) == last
+    def _forget(self) -> None:
+        self.places: tuple[Place, ...] = ()
+        self.damaged: set[Record] = set()
+        """Records with a good header and a bad payload. Queries add those that they meet."""
+        self.newer_version: int | None = None
+        self._holes: list[tuple[int, int]] = []
+        self._last: Record | None = None
+
+    def _begins_as_before(self, file: storage.Reader) -> bool:
+        if self._last and not self._last.is_in(file):
+            return False
+        # What looked like damage may have been a part that a copy had not filled in yet.
+        filled = any(find_record(file, start, stop) for start, stop in self._holes)
+        return not filled and not any(_is_sound(file, record) for record in list(self.damaged))
 
     def _extend(self, file: storage.Reader) -> None:
-        records = list(self.records)
-        end = records[-1].end if records else 0
-        for record in scan(file, end, file.size):
+        checked_up_to = 0 if storage.is_remote(self.location) else _CHECKED_BYTES
+        offset = end = self._last.end if self._last else 0
+        places = []
+        while record := find_record(file, offset, file.size):
             if record.version > format.VERSION:
                 self.newer_version = record.version
-                return
-            if record.end <= file.size:
-                self._has_gaps |= bool(records) and record.number != records[-1].number + 1
-                records.append(record)
-                end = record.end
-        self.records = tuple(records)
+                break
+            offset = record.offset  # If it is torn, the next record begins within it.
+            if record.end > file.size:
+                continue
+            if record.offset - end > _BETWEEN_BYTES:
+                self._holes.append((end, record.offset - 1))
+            place, end = Place(self, record), record.end
+            if record.topic == format.SCALARS:
+                sound = _load_scalars(file, place)
+            else:
+                sound = record.end > checked_up_to or _is_sound(file, record)
+            if sound:
+                offset, self._last = record.end, record
+            else:
+                self.damaged.add(record)
+            # The blocks of histograms and units have checksums of their own.
+            if sound or record.topic in (format.HISTOGRAMS, format.UNITS):
+                places.append(place)
+        self.places += tuple(places)
         self.has_loose_end = file.size - end > _TRAILER_BYTES
+
+
+def _is_sound(file: storage.Reader, record: Record) -> bool:
+    try:
+        record.read(file)
+    except format.DamagedError:
+        return False
+    return True
+
+
+def _load_scalars(file: storage.Reader, place: Place) -> bool:
+    """A step counts as logged only if these can be read, and they are what is asked for next."""
+    try:
+        scalars = unpack_scalars(place.record.read(file))
+    except format.DamagedError:
+        return False
+    DECODED.put(place.key, scalars, scalars.memory)
+    return True

@@ -3,6 +3,8 @@
 import hashlib
 import threading
 from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from tb_layerlens import storage
 from tb_layerlens.errors import LayerLensError, NotLoggedError, listing
@@ -12,6 +14,8 @@ from tb_layerlens.reading.discovery import worker_of
 from tb_layerlens.reading.event_file import EventFile
 from tb_layerlens.reading.stream import Stream
 from tb_layerlens.records import format
+
+_REQUESTS_AT_ONCE = 16
 
 
 class RunIndex:
@@ -24,6 +28,7 @@ class RunIndex:
         self._streams: dict[tuple[str, str], Stream] = {}
         self._views: dict[int, RunData] = {}
         self._snapshot_files: frozenset[str] = frozenset()
+        self._seen: object = None
         self._revision = ""
 
     def refresh(self) -> bool:
@@ -64,36 +69,47 @@ class RunIndex:
             if entry.is_folder and (worker := worker_of(entry.name)) is not None:
                 folder = storage.join(self.location, entry.name)
                 folders[folder] = (worker, storage.list_folder(folder))
+        snapshots = {
+            storage.join(folder, format.SNAPSHOT_FOLDER, entry.name): entry
+            for folder in folders
+            for entry in storage.list_folder(storage.join(folder, format.SNAPSHOT_FOLDER))
+            if entry.name.endswith(format.SNAPSHOT_SUFFIX)
+        }
 
-        files: dict[str, EventFile] = {}
-        streams: dict[tuple[str, str], Stream] = {}
-        snapshot_files = set()
-        digest = hashlib.blake2b(digest_size=8)
-        for folder, (worker, entries) in folders.items():
-            by_stem: dict[str, list[EventFile]] = defaultdict(list)
-            changed = set()
+        listed: dict[EventFile, storage.Entry] = {}
+        writers: dict[tuple[str, str], list[EventFile]] = defaultdict(list)
+        for folder, (_, entries) in folders.items():
             for entry in entries:
                 if not entry.is_folder and (name := format.EVENT_FILE.match(entry.name)):
                     location = storage.join(folder, entry.name)
-                    file = self._files.get(location) or EventFile(location, entry.name)
-                    files[location] = file
-                    by_stem[name["stem"]].append(file)
-                    if file.refresh(entry):
-                        changed.add(name["stem"])
-                    digest.update(repr((entry, len(file.records), file.unreadable)).encode())
-            for stem, own in by_stem.items():
-                stream = self._streams.get((folder, stem))
-                if stream is None or stem in changed or stream.files != own:
-                    stream = Stream(folder, worker, own)
-                streams[folder, stem] = stream
-            snapshots = storage.join(folder, format.SNAPSHOT_FOLDER)
-            for entry in storage.list_folder(snapshots):
-                if entry.name.endswith(format.SNAPSHOT_SUFFIX):
-                    snapshot_files.add(storage.join(snapshots, entry.name))
-                    digest.update(repr(entry).encode())
+                    file = self._files.get(location) or EventFile(location)
+                    listed[file] = entry
+                    writers[folder, name["stem"]].append(file)
+        changed = {file: entry for file, entry in listed.items() if file.entry != entry}
+        self._index(changed)
 
-        if digest.hexdigest() == self._revision and streams == self._streams:
+        seen = (
+            [(e, len(f.places), f.unreadable) for f, e in listed.items()],
+            [*snapshots.values()],
+        )
+        if seen == self._seen:
             return False
-        self._files, self._streams, self._views = files, streams, {}
-        self._snapshot_files, self._revision = frozenset(snapshot_files), digest.hexdigest()
+        streams = {}
+        for (folder, stem), files in writers.items():
+            stream = self._streams.get((folder, stem))
+            if stream is None or stream.files != files or not changed.keys().isdisjoint(files):
+                stream = Stream(folder, folders[folder][0], files, stream)
+            streams[folder, stem] = stream
+        self._files, self._streams, self._views = {f.location: f for f in listed}, streams, {}
+        self._snapshot_files = frozenset(snapshots)
+        self._seen = seen
+        self._revision = hashlib.blake2b(repr(seen).encode(), digest_size=8).hexdigest()
         return True
+
+    def _index(self, files: Mapping[EventFile, storage.Entry]) -> None:
+        if len(files) > 1 and storage.is_remote(self.location):
+            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+                list(pool.map(EventFile.refresh, files, files.values()))
+        else:
+            for file, entry in files.items():
+                file.refresh(entry)

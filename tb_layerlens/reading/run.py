@@ -47,7 +47,7 @@ class Run:
     @property
     def snapshot_steps(self) -> list[int]:
         """The steps at which `tensor` answers. The last may be the end of training."""
-        return list(self._data.snapshots)
+        return [step for step, snapshot in self._data.snapshots.items() if snapshot.available]
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -82,7 +82,8 @@ class Run:
 
     def tensor(self, name: str, kind: str, step: int) -> Array:
         """A whole weight, or the first examples of an activation or its gradient."""
-        return self._data.open_tensor(name, kind, step).read()
+        key = Key(name, kind)
+        return self._data.snapshot_with(key, step).read(key)
 
     def metrics(self, step: int) -> dict[str, float]:
         """The loss of the step's batch, and the metrics that the step returned."""

@@ -2,81 +2,84 @@
 
 import functools
 import os
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
 
 from tb_layerlens import storage
 from tb_layerlens.errors import NotLoggedError
 from tb_layerlens.records import format
+from tb_layerlens.records.measurement import Array
 from tb_layerlens.records.names import Key
-from tb_layerlens.records.snapshots import StoredTensor, open_safetensors, stored_name
-
-_PLAIN_FILE_NAME = re.compile(r"[\w-][\w.-]*", re.ASCII)
-
-
-class SnapshotTensor(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
-    crc: int
-    file: str
-    """The name of a file in the snapshot folder."""
+from tb_layerlens.records.snapshots import SnapshotTensor, StoredTensor, array_checksum
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A tensor is handed out only if it has the checksum that the summary gives."""
+
     step: int
     tensors: Mapping[Key, SnapshotTensor]
-    folder: str
+    event_file: str
+    """The location of the file that names it."""
     available: bool
     """False where the event files were copied without the snapshots."""
+    damaged: set[Key] = field(default_factory=set, compare=False)
+    """The tensors that turned out bad when they were asked for."""
+
+    @property
+    def folder(self) -> str:
+        return snapshot_folder(self.event_file)
 
     def open(self, key: Key) -> StoredTensor:
-        """The tensor, checked against the checksum that the summary gives."""
+        stored, version = self._locate(key)
+        if _checksum(stored, version) != self.tensors[key].crc:
+            raise self._damage(key, "is damaged")
+        return stored
+
+    def read(self, key: Key) -> Array:
+        array = self._locate(key)[0].read()
+        if array_checksum(array) != self.tensors[key].crc:
+            raise self._damage(key, "is damaged")
+        return array
+
+    def _locate(self, key: Key) -> tuple[StoredTensor, storage.Entry]:
         tensor = self.tensors[key]
         location = storage.join(self.folder, tensor.file)
-        entry = next((e for e in storage.list_folder(self.folder) if e.name == tensor.file), None)
-        if entry is None or _leads_outside(self.folder, location):
+        entry, path = storage.stat(location), f"{format.SNAPSHOT_FOLDER}/{tensor.file}"
+        if entry is None or entry.is_folder:
             raise NotLoggedError(
-                f"The snapshot of step {self.step} is missing: {format.SNAPSHOT_FOLDER}/"
-                f"{tensor.file} was not copied with the event files."
+                f"The snapshot of step {self.step} is missing: "
+                f"{path} was not copied with the event files."
             )
-        return _verified(location, entry, key, tensor)
+        if self._leads_outside(location):
+            raise NotLoggedError(
+                f"The snapshot of step {self.step} is not read: {path} is a link out of the run."
+            )
+        stored = tensor.stored_at(location)
+        if stored.offset + stored.nbytes > entry.size:
+            raise self._damage(key, "is cut short, or is still being copied")
+        return stored, entry
 
+    def _leads_outside(self, location: str) -> bool:
+        """The run's folder may be a link, or each of its files; but not a snapshot alone."""
+        if storage.is_remote(location):
+            return False
+        events = storage.parent(self.event_file)
+        homes = (os.path.realpath(events), storage.parent(os.path.realpath(self.event_file)))
+        real = storage.parent(os.path.realpath(location))
+        return all(real != storage.join(home, format.SNAPSHOT_FOLDER) for home in homes)
 
-def parse_snapshot(body: Mapping[str, Any]) -> dict[Key, SnapshotTensor]:
-    file = str(body["file"])
-    if not _PLAIN_FILE_NAME.fullmatch(file):
-        raise ValueError("not a plain file name")
-    return {
-        Key(str(t["name"]), str(t["kind"])): SnapshotTensor(
-            tuple(map(int, t["shape"])), str(t["dtype"]), int(t["crc"]), file
+    def _damage(self, key: Key, state: str) -> NotLoggedError:
+        self.damaged.add(key)
+        return NotLoggedError(
+            f"The {key.kind} {key.name!r} in the snapshot of step {self.step} {state}."
         )
-        for t in body["tensors"]
-    }
 
 
-def _leads_outside(folder: str, location: str) -> bool:
-    if storage.is_remote(folder):
-        return False
-    events_folder = os.path.realpath(os.path.dirname(os.path.dirname(folder)))
-    expected = storage.join(events_folder, format.SNAPSHOT_FOLDER)
-    return os.path.dirname(os.path.realpath(location)) != expected
-
-
-@functools.lru_cache(maxsize=4)
-def _header(location: str, version: storage.Entry) -> dict[str, StoredTensor]:
-    return open_safetensors(location)[0]
+def snapshot_folder(event_file: str) -> str:
+    return storage.join(storage.parent(event_file), format.SNAPSHOT_FOLDER)
 
 
 @functools.lru_cache(maxsize=4_096)
-def _verified(
-    location: str, version: storage.Entry, key: Key, expected: SnapshotTensor
-) -> StoredTensor:
-    tensor = _header(location, version).get(stored_name(key))
-    if tensor is None or (tensor.shape, tensor.dtype.name, tensor.checksum()) != expected[:3]:
-        raise format.DamagedError(
-            f"The {key.kind} {key.name!r} in the snapshot {expected.file} is damaged."
-        )
-    return tensor
+def _checksum(stored: StoredTensor, version: storage.Entry) -> int:
+    return stored.checksum()

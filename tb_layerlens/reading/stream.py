@@ -1,37 +1,19 @@
 """What one writer wrote: one event file, or a bucket's segments of one."""
 
-import contextlib
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from tb_layerlens import storage
-from tb_layerlens.reading.cache import Cache
-from tb_layerlens.reading.event_file import EventFile
+from tb_layerlens.reading.event_file import EventFile, Place
+from tb_layerlens.reading.query import Query
 from tb_layerlens.records import format
 from tb_layerlens.records.catalog import Series, catalog_from_json
-from tb_layerlens.records.documents import unpack_document
-from tb_layerlens.records.framing import Source
-from tb_layerlens.records.header import Record
 from tb_layerlens.records.measurement import Absence
 from tb_layerlens.records.names import Key
-from tb_layerlens.records.scalars import Scalars, unpack_scalars
 from tb_layerlens.records.structure import Structure
 
 T = TypeVar("T")
-
-# Shared by all runs of the process, so that memory does not grow with their number.
-_DECODED = Cache(128 * 2**20)
-_DECODED_OVERHEAD = 3_000
-_DOCUMENT_EXPANSION = 60
-_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
-
-
-class Place(NamedTuple):
-    file: EventFile
-    identity: object
-    record: Record
 
 
 class Manifest(NamedTuple):
@@ -40,111 +22,100 @@ class Manifest(NamedTuple):
     start_step: int | None
 
 
-class Files(contextlib.ExitStack):
-    """Keeps the last file open during one query. Damage is noted and read as None."""
-
-    _location = ""
-
-    def read(self, place: Place, parse: Callable[[Source, Record], T]) -> T | None:
-        try:
-            if self._location != place.file.location:
-                self.close()
-                self._location = ""
-                self._source = self.enter_context(storage.reading(place.file.location))
-                self._location = place.file.location
-            return parse(self._source, place.record)
-        except OSError:  # Deleted meanwhile: the next refresh tells.
-            return None
-        except (format.DamagedError, *_MALFORMED):
-            if place.identity is place.file.identity:
-                place.file.damaged.add(place.record)
-            return None
-
-    def cached(self, place: Place, parse: Callable[[bytes], T], expansion: int = 1) -> T | None:
-        key = (place.identity, place.record.offset)
-        value: T | None = _DECODED.get(key)
-        if value is None and place.record not in place.file.damaged:
-            value = self.read(place, lambda source, record: parse(record.read(source)))
-            if value is not None:
-                _DECODED.put(key, value, expansion * place.record.size + _DECODED_OVERHEAD)
-        return value
-
-    def scalars(self, place: Place) -> Scalars | None:
-        return self.cached(place, unpack_scalars)
-
-    def document(self, place: Place, parse: Callable[[dict[str, Any]], T]) -> T | None:
-        """Each topic has one `parse`, since the result is cached by place."""
-        return self.cached(place, lambda data: parse(unpack_document(data)[0]), _DOCUMENT_EXPANSION)
+class _ByTopic(dict[str, list[Place]]):
+    def __missing__(self, topic: str) -> list[Place]:
+        return []  # Not stored: other threads are reading.
 
 
 class Stream:
-    """An unchanging view of a writer's records at the last refresh."""
+    """An unchanging view of a writer's records at the last refresh.
 
-    def __init__(self, folder: str, worker: int, files: Sequence[EventFile]) -> None:
+    It goes on from `earlier` where that still holds, so a refresh works only on new records.
+    """
+
+    def __init__(
+        self, folder: str, worker: int, files: Sequence[EventFile], earlier: "Stream | None" = None
+    ) -> None:
         self.folder = folder
         self.worker = worker
         self.files = files
-        self.places: dict[str, list[Place]] = defaultdict(list)
-        numbers: set[int] = set()
-        for file in files:
-            for record in file.records:
-                if record.number not in numbers:
-                    numbers.add(record.number)
-                    self.places[record.topic].append(Place(file, file.identity, record))
-        self._lost = max(numbers, default=-1) + 1 - len(numbers)
+        self._all = list(chain.from_iterable(file.places for file in files))
+        self.places = _ByTopic()
+        """In the order written."""
+        self._by_step: dict[str, dict[int, tuple[Place, ...]]] = {}
+        self._numbers: set[int] = set()
+        self._ids: Mapping[Key, int] | None = None
+        known = 0
+        if earlier and self._all[: len(earlier._all)] == earlier._all:
+            known, self._numbers = len(earlier._all), earlier._numbers.copy()
+            self.places.update((topic, found.copy()) for topic, found in earlier.places.items())
+            self._by_step = {topic: found.copy() for topic, found in earlier._by_step.items()}
+        for place in self._all[known:]:
+            record = place.record
+            if record.number not in self._numbers:  # Else it is from a second copy of a file.
+                self._numbers.add(record.number)
+                self.places.setdefault(record.topic, []).append(place)
+                steps = self._by_step.setdefault(record.topic, {})
+                steps[record.step] = (*steps.get(record.step, ()), place)
+
+    def by_step(self, topic: str) -> Mapping[int, Sequence[Place]]:
+        return self._by_step.get(topic, {})
 
     @cached_property
     def manifest(self) -> Manifest:
         name = format.EVENT_FILE.match(self.files[0].name)
         assert name
         from_name = Manifest(int(name["attempt"]), float(name["started"]), None)
-        return self._state(format.MANIFEST, _manifest) or from_name
+        with Query() as query:
+            return self._state(query, format.MANIFEST, _manifest) or from_name
 
     @cached_property
     def start_step(self) -> int | None:
         """None while nothing is logged, so that an empty attempt hides no earlier one."""
-        steps = (p.record.step for t in (format.SCALARS, format.SNAPSHOT) for p in self.places[t])
+        steps = chain(self.by_step(format.SCALARS), self.by_step(format.SNAPSHOT))
         lowest, stated = min(steps, default=None), self.manifest.start_step
         return lowest if lowest is None or stated is None else min(lowest, stated)
 
-    @cached_property
-    def catalog(self) -> Sequence[tuple[int, Series]]:
-        return self._state(format.CATALOG, catalog_from_json) or ()
+    def catalog(self, query: Query) -> Sequence[tuple[int, Series]]:
+        return self._state(query, format.CATALOG, catalog_from_json) or ()
 
-    @cached_property
-    def ids(self) -> Mapping[Key, int]:
-        return {series.key: number for number, series in self.catalog}
+    def ids(self, query: Query) -> Mapping[Key, int]:
+        """Each series' number within this stream's records."""
+        if self._ids is None:
+            self._ids = {series.key: number for number, series in self.catalog(query)}
+        return self._ids
 
-    @cached_property
-    def structure(self) -> Structure | None:
-        return self._state(format.STRUCTURE, Structure.from_json)
+    def structure(self, query: Query) -> Structure | None:
+        return self._state(query, format.STRUCTURE, Structure.from_json)
 
-    @cached_property
-    def absences(self) -> Mapping[Key, tuple[Absence, int]]:
-        return self._state(format.ABSENCES, _absences) or {}
+    def absences(self, query: Query) -> Mapping[Key, tuple[Absence, int]]:
+        return self._state(query, format.ABSENCES, _absences) or {}
 
     def problems(self) -> Iterator[str]:
-        lost = self._lost + sum(len(file.damaged) for file in self.files)
-        if lost:
+        damaged = {record.number for file in self.files for record in list(file.damaged)}
+        written = max(chain(self._numbers, damaged), default=-1) + 1
+        if lost := written - len(self._numbers) + len(damaged & self._numbers):
             records = "1 damaged record was" if lost == 1 else f"{lost:,} damaged records were"
             yield f"{records} skipped in {self.files[0].name}."
         for file in self.files:
             if file.unreadable:
                 yield f"{file.name} cannot be read: {file.unreadable}."
             elif file.has_loose_end:
-                yield f"{file.name} ends within a record: it was cut, or is still being written."
+                yield (
+                    f"{file.name} ends within a record: it was cut or damaged, "
+                    "or is still being written."
+                )
 
-    def _state(self, topic: str, parse: Callable[[dict[str, Any]], T]) -> T | None:
-        with Files() as files:
-            found = (files.document(place, parse) for place in reversed(self.places[topic]))
-            return next((state for state in found if state is not None), None)
+    def _state(self, query: Query, topic: str, parse: Callable[[dict[str, Any]], T]) -> T | None:
+        found = (query.document(place, parse) for place in reversed(self.places[topic]))
+        return next((state for state in found if state is not None), None)
 
 
 def _manifest(body: Mapping[str, Any]) -> Manifest:
-    start = body["start_step"]
-    return Manifest(
-        int(body["attempt"]), float(body["started"]), None if start is None else int(start)
-    )
+    attempt, started, start = int(body["attempt"]), float(body["started"]), body["start_step"]
+    if not 0 <= started < format.MAX_STEP:
+        raise ValueError("an impossible time")
+    return Manifest(attempt, started, None if start is None else max(int(start), 0))
 
 
 def _absences(body: Mapping[str, Any]) -> dict[Key, tuple[Absence, int]]:

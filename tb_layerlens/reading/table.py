@@ -5,14 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tb_layerlens.reading.stream import Files, Place, Stream
-from tb_layerlens.records.format import MAX_SERIES
+from tb_layerlens.reading.attempts import Parts
+from tb_layerlens.reading.query import Query
 from tb_layerlens.records.measurement import Array, Stats
-from tb_layerlens.records.merging import merge_stats
+from tb_layerlens.records.merging import merge_columns, merge_stats
 from tb_layerlens.records.names import PER_EXAMPLE_KINDS, Key
-
-Parts = Sequence[tuple[Stream, Place]]
-"""The records of one topic at one step, in the order written."""
+from tb_layerlens.records.scalars import COLUMNS
 
 _NORM_NEEDS = ("count", "nan", "inf", "mean", "std")
 
@@ -35,35 +33,25 @@ def build_table(
     columns: Iterable[str],
     names: Sequence[str],
     steps: Sequence[int],
-    scalars: Mapping[int, Parts],
+    scalars: Iterable[Parts],
 ) -> Table:
+    """`scalars` has the records of each of `steps`."""
     wanted = set(columns)
     stored = sorted(wanted - {"norm"} | set(_NORM_NEEDS if "norm" in wanted else ()))
-    keys = [Key(name, kind) for name in names]
-    # Filled step by step, so each step's values lie together; handed out transposed.
-    values = {column: np.full((len(steps), len(names)), np.nan) for column in stored}
-    present = np.zeros((len(steps), len(names)), bool)
-    placements: dict[Stream, _Placement] = {}
-    with Files() as files:
-        for at, step in enumerate(steps):
-            parts = scalars.get(step, ())
-            if kind in PER_EXAMPLE_KINDS and len({stream for stream, _ in parts}) > 1:
-                for row, key in enumerate(keys):
-                    if stats := stats_at(files, key, parts):
-                        present[at, row] = True
-                        for column in stored:
-                            values[column][at, row] = getattr(stats, column)
-                continue
-            # The lowest worker and the latest record are written last, and so win.
-            for stream, place in sorted(parts, key=lambda part: -part[0].worker):
-                if (record := files.scalars(place)) is None:
-                    continue
-                if stream not in placements:
-                    placements[stream] = _Placement(stream, keys)
-                source, target = placements[stream].of(record.columns["id"])
-                present[at, target] = True
+    with Query() as query:
+        size = len(steps) * len(names) * (8 * len({*stored, *wanted}) + 1)
+        query.spend(size, f"{len(names):,} tensors at {len(steps):,} steps")
+        # Filled step by step, so each step's values lie together; handed out transposed.
+        values = {column: np.full((len(steps), len(names)), np.nan) for column in stored}
+        present = np.zeros((len(steps), len(names)), bool)
+        rows = _Rows(query, [Key(name, kind) for name in names])
+        for at, parts in enumerate(scalars):
+            if kind in PER_EXAMPLE_KINDS and parts and parts[0][0] is not parts[-1][0]:
+                merged, present[at] = rows.merged(parts)
                 for column in stored:
-                    values[column][at, target] = record.columns[column].take(source)
+                    values[column][at] = merged[column]
+            else:
+                rows.fill(parts, values, present, at)
     if "norm" in wanted:
         finite = values["count"] - values["nan"] - values["inf"]
         with np.errstate(all="ignore"):
@@ -73,12 +61,14 @@ def build_table(
     return Table(names, np.asarray(steps, np.int64), present.T, columns_by_name)
 
 
-def stats_at(files: Files, key: Key, parts: Parts) -> Stats | None:
+def stats_at(query: Query, key: Key, parts: Parts) -> Stats | None:
     """Workers hold different examples but the same weights, so only per-example kinds merge."""
     by_worker: dict[int, Stats] = {}
     for stream, place in parts:
-        record = files.scalars(place) if key in stream.ids else None
-        if record and (stats := record.stats(stream.ids[key])):
+        number = stream.ids(query).get(key)
+        if number is None or (record := query.scalars(place)) is None:
+            continue
+        if stats := record.stats(number):
             by_worker[stream.worker] = stats
     found = list(by_worker.values())
     if len(found) > 1 and key.kind in PER_EXAMPLE_KINDS:
@@ -86,22 +76,55 @@ def stats_at(files: Files, key: Key, parts: Parts) -> Stats | None:
     return found[0] if found else None
 
 
-class _Placement:
-    """Which rows of a stream's records go to which rows of a table."""
+class _Rows:
+    """Copies the statistics of `keys` out of records."""
 
-    def __init__(self, stream: Stream, keys: Sequence[Key]) -> None:
-        self._rows = np.full(MAX_SERIES, -1, np.int32)
-        for row, key in enumerate(keys):
-            if key in stream.ids:
-                self._rows[stream.ids[key]] = row
+    def __init__(self, query: Query, keys: Sequence[Key]) -> None:
+        self._query = query
+        self._keys = keys
+        self._placements: dict[object, _Placement] = {}
+
+    def fill(self, parts: Parts, values: Mapping[str, Array], present: Array, at: int) -> None:
+        if len(parts) > 1:  # The lowest worker and the latest record are written last, and so win.
+            parts = sorted(parts, key=lambda part: -part[0].worker)
+        for stream, place in parts:
+            if (record := self._query.scalars(place)) is None:
+                continue
+            if stream not in self._placements:
+                ids = stream.ids(self._query)
+                self._query.spend(24 * len(self._keys), "so many attempts")
+                self._placements[stream] = _Placement([ids.get(key, -1) for key in self._keys])
+            source, target = self._placements[stream].of(record.columns["id"])
+            present[at, target] = True
+            for column, array in values.items():
+                array[at, target] = record.columns[column].take(source)
+
+    def merged(self, parts: Parts) -> tuple[Mapping[str, Array], Array]:
+        """All workers' statistics together, and which keys have any."""
+        streams = list(dict.fromkeys(stream for stream, _ in parts))
+        shape = (len(streams), len(self._keys))
+        values = {column: np.full(shape, np.nan) for column in COLUMNS}
+        present = np.zeros(shape, bool)
+        for at, stream in enumerate(streams):
+            self.fill([part for part in parts if part[0] is stream], values, present, at)
+        return merge_columns(values), np.logical_or.reduce(present)
+
+
+class _Placement:
+    """Which rows of a stream's records go to which rows of a table. Most steps agree on that."""
+
+    def __init__(self, wanted_ids: Sequence[int]) -> None:
+        self._wanted = np.array(wanted_ids, np.int64)
         self._last_ids: tuple[str, bytes] | None = None
 
     def of(self, ids: Array) -> tuple[Array, Array | slice]:
         if (seen := (ids.dtype.char, ids.tobytes())) != self._last_ids:
             self._last_ids = seen
-            rows = self._rows[ids]
-            self._source = np.flatnonzero(rows >= 0)
-            target = rows[self._source]
-            in_order = np.array_equal(target, np.arange(len(target)))
-            self._target: Array | slice = slice(len(target)) if in_order else target
+            # The last entry stays -1, for the ids that are not wanted or not known.
+            rows = np.full(max(int(ids.max(initial=0)), self._wanted.max(initial=0)) + 2, -1)
+            rows[ids] = np.arange(len(ids))
+            source = rows[self._wanted]
+            target = np.flatnonzero(source >= 0)
+            self._source = source[target]
+            self._target: Array | slice = slice(None) if len(target) == len(source) else target
         return self._source, self._target

@@ -3,6 +3,7 @@
 One layer's history then costs two short reads a step, however many layers there are.
 """
 
+import math
 import struct
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +27,7 @@ _MAX_BLOCK_BYTES = 4 * 2**20
 _HEAD = struct.Struct("<II")  # The number of blocks, and the checksum of their entries.
 _ENTRY = struct.Struct("<III")  # A block's number, size and checksum.
 _FIRST_READ = 1_024
+_MAX_BINS = 1_024
 
 _HISTOGRAM_FIELDS = ("min", "max", "exponent", "first_cut", "zeros", "first_octave")
 _UNIT_FIELDS = ("active", "high", "low")
@@ -68,6 +70,10 @@ def _histograms_at(columns: Mapping[str, Array], row: int) -> Histograms:
         raise ValueError("impossible bins")
     if exponent + (abs(first_cut) + bins).bit_length() > 1026:
         raise ValueError("impossible cuts")
+    if bins > _MAX_BINS or min(bins, octaves, zeros, counts.min(initial=0)) < 0:
+        raise ValueError("impossible counts")
+    if bins and not -math.inf < low <= high < math.inf:
+        raise ValueError("an impossible range")
     return Histograms(
         float(low),
         float(high),
@@ -120,6 +126,8 @@ def _read(
 
 
 def _block(source: Source, record: Record, wanted: int) -> bytes | None:
+    if not record.is_in(source):  # Only the header ties the blocks' checksums to this record.
+        raise DamagedError("it is no longer there")
     head = source.read_at(record.offset, min(_FIRST_READ, record.size))
     count, crc = _HEAD.unpack_from(head)
     offset = _HEAD.size + min(count, MAX_SERIES) * _ENTRY.size

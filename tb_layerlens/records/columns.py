@@ -16,6 +16,7 @@ _TYPES = {
 _INTEGERS = [(code, np.iinfo(dtype)) for code, dtype in _TYPES.items() if dtype.kind != "f"]
 _SIZE = struct.Struct("<H")
 _ENTRY = struct.Struct("<cIB")
+_MAX_DIRECTORY_BYTES = 2_048
 
 
 def pack_columns(columns: Mapping[str, Array]) -> bytes:
@@ -32,6 +33,8 @@ def unpack_columns(payload: bytes) -> dict[str, Array]:
     """Views into `payload`, in the types they were stored in."""
     try:
         head = payload[_SIZE.size : _SIZE.size + _SIZE.unpack_from(payload)[0]]
+        if len(head) > _MAX_DIRECTORY_BYTES:
+            raise ValueError("too many columns")
         return {name: np.frombuffer(payload, *place) for name, place in _directory(head).items()}
     except (struct.error, KeyError, ValueError) as error:
         raise DamagedError("its columns do not fit it") from error

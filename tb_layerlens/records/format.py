@@ -33,6 +33,8 @@ ORIGIN = "origin"
 
 MAX_RECORD_BYTES = 256 * 2**20
 MAX_DOCUMENT_BYTES = 64 * 2**20
+MAX_DOCUMENT_VALUES = 4_000_000
+MAX_QUERY_BYTES = 2**30
 MAX_SERIES = 200_000
 MAX_NAME_LENGTH = 1_024
 MAX_STEP = 2**53  # What a browser can count exactly.
@@ -48,6 +50,6 @@ def event_file_name(started: float, attempt: int, token: str) -> str:
 
 # In a bucket a segment number follows.
 EVENT_FILE = re.compile(
-    rf"(?P<stem>{re.escape(EVENT_FILE_PREFIX)}(?P<started>\d+)\.{PLUGIN_NAME}"
+    rf"(?P<stem>{re.escape(EVENT_FILE_PREFIX)}(?P<started>\d{{1,15}})\.{PLUGIN_NAME}"
     r"\.(?P<attempt>\d+)\.[0-9a-f]+)(\.\d+)?"
 )

@@ -4,10 +4,10 @@ It lets a reader index a file without parsing protos, and find the next record a
 """
 
 import struct
-from collections.abc import Iterator
+import sys
 from typing import NamedTuple
 
-from tb_layerlens.records.format import MAX_RECORD_BYTES, VERSION, DamagedError
+from tb_layerlens.records.format import MAX_RECORD_BYTES, MAX_STEP, VERSION, DamagedError
 from tb_layerlens.records.framing import Source, checksum
 
 MAGIC = b"\x89LLens\r\n"
@@ -35,6 +35,11 @@ class Record(NamedTuple):
     def end(self) -> int:
         return self.offset + self.size
 
+    def is_in(self, source: Source) -> bool:
+        """Whether the file still has this header: it may have been replaced."""
+        start = self.offset - HEADER_BYTES
+        return _parse(source.read_at(start, HEADER_BYTES), 0, start) == self
+
     def read(self, source: Source) -> bytes:
         payload = source.read_at(self.offset, self.size)
         if len(payload) != self.size or checksum(payload) != self.crc:
@@ -53,21 +58,20 @@ def with_header(topic: str, number: int, step: int, payload: bytes) -> bytes:
     return fields + struct.pack("<I", checksum(fields)) + payload
 
 
-def scan(source: Source, offset: int, size: int) -> Iterator[Record]:
-    """The records with a good header from `offset` on; the last may reach past `size`."""
+def find_record(source: Source, offset: int, stop: int) -> Record | None:
+    """The first record with a good header between `offset` and `stop`; it may reach past `stop`."""
     reach = _NEAR
-    while offset + HEADER_BYTES <= size:
-        window = source.read_at(offset, min(reach, size - offset))
+    while offset + HEADER_BYTES <= stop:
+        window = source.read_at(offset, min(reach, stop - offset))
         if len(window) < HEADER_BYTES:
-            return
+            break
         at = window.find(MAGIC)
-        while at >= 0 and (record := _parse(window, at, offset)) is None:
+        while at >= 0:
+            if record := _parse(window, at, offset):
+                return record
             at = window.find(MAGIC, at + 1)
-        if at >= 0 and record:
-            yield record
-            offset, reach = record.end, _NEAR
-        else:
-            offset, reach = offset + len(window) - HEADER_BYTES + 1, min(reach * 16, _FAR)
+        offset, reach = offset + len(window) - HEADER_BYTES + 1, min(reach * 16, _FAR)
+    return None
 
 
 def _parse(window: bytes, at: int, offset: int) -> Record | None:
@@ -75,7 +79,7 @@ def _parse(window: bytes, at: int, offset: int) -> Record | None:
     if window[at + _FIELDS.size : at + HEADER_BYTES] != struct.pack("<I", checksum(fields)):
         return None
     _, version, topic, number, step, size, crc = _FIELDS.unpack(fields)
-    if size > MAX_RECORD_BYTES:
+    if version <= VERSION and not (size <= MAX_RECORD_BYTES and 0 <= step <= MAX_STEP):
         return None
-    name = topic.rstrip(b"\0").decode("ascii", "replace")
+    name = sys.intern(topic.rstrip(b"\0").decode("ascii", "replace"))
     return Record(version, name, number, step, size, crc, offset + at + HEADER_BYTES)

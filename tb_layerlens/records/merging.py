@@ -1,7 +1,7 @@
 """Joins measurements of a tensor's parts (replicas, workers, blocks) into one of the whole."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -41,6 +41,25 @@ def merge_stats(parts: Sequence[Stats]) -> Stats:
     spreads = [part.example_spread for part in parts if not math.isnan(part.example_spread)]
     spread = math.hypot(*spreads) / math.sqrt(len(spreads)) if spreads else math.nan
     return replace(pool(parts), flags=flags, example_spread=spread)
+
+
+def merge_columns(parts: Mapping[str, Array]) -> dict[str, Array]:
+    """`merge_stats` for many tensors: columns of parts × tensors, NaN where a part is absent."""
+    absent = np.isnan(parts["count"]).all(axis=0)
+    whole = {name: np.nansum(parts[name], axis=0) for name in ("count", "nan", "inf", "zero")}
+    whole["flags"] = np.bitwise_or.reduce(np.nan_to_num(parts["flags"]).astype(np.int64))
+    low, high = np.fmin.reduce(parts["min"]), np.fmax.reduce(parts["max"])
+    finite = np.nan_to_num(parts["count"] - parts["nan"] - parts["inf"])
+    means, stds = (np.where(finite > 0, parts[name], 0.0) for name in ("mean", "std"))
+    has_spread = ~np.isnan(parts["example_spread"])
+    with np.errstate(all="ignore"):
+        shares = finite / finite.sum(axis=0)
+        mean, roots = np.clip((shares * means).sum(axis=0), low, high), np.sqrt(shares)
+        std = np.hypot.reduce(np.concatenate([roots * stds, roots * means - roots * mean]))
+        spread = np.hypot.reduce(np.where(has_spread, parts["example_spread"], 0.0))
+        whole["example_spread"] = spread / np.sqrt(has_spread.sum(axis=0))
+    whole |= {"min": low, "max": high, "mean": mean, "std": std}
+    return {name: np.where(absent, np.nan, column) for name, column in whole.items()}
 
 
 def merge_units(parts: Sequence[tuple[Units, int]]) -> Units | None:

@@ -15,12 +15,17 @@ COUNT_COLUMNS = ("count", "nan", "inf", "zero", "flags")
 VALUE_COLUMNS = ("min", "max", "mean", "std", "example_spread")
 COLUMNS = COUNT_COLUMNS + VALUE_COLUMNS
 
+_MAX_METRIC_NAME_BYTES = 2**20
+_BYTES_PER_ENTRY = 200
+
 
 @dataclass(frozen=True)
 class Scalars:
     columns: Mapping[str, Array]
     """`id` and `COLUMNS` have a row for each tensor."""
     metrics: Mapping[str, float]
+    memory: int
+    """About how many bytes all this takes."""
 
     def stats(self, series: int) -> Stats | None:
         rows = np.flatnonzero(self.columns["id"] == np.int64(series))
@@ -48,19 +53,22 @@ def unpack_scalars(payload: bytes) -> Scalars:
     columns = unpack_columns(payload)
     try:
         ids = columns["id"]
-        whole = all(len(columns[name]) == len(ids) for name in COLUMNS)
+        whole = len(ids) <= MAX_SERIES and all(len(columns[name]) == len(ids) for name in COLUMNS)
         integral = all(columns[name].dtype.kind in "ui" for name in ("id", *COUNT_COLUMNS))
     except KeyError as error:
         raise DamagedError(f"it lacks the column {error}") from error
     if not (whole and integral) or (len(ids) and not 0 <= ids.min() <= ids.max() < MAX_SERIES):
         raise DamagedError("its columns do not match")
     try:
+        if max(columns["metric_names"].nbytes, len(columns["metrics"])) > _MAX_METRIC_NAME_BYTES:
+            raise ValueError("too many metrics")
         names = _metric_names(columns["metric_names"].tobytes())
-        return Scalars(columns, dict(zip(names, columns["metrics"].tolist(), strict=True)))
+        metrics = dict(zip(names, columns["metrics"].tolist(), strict=True))
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise DamagedError("its metrics do not match their names") from error
+    return Scalars(columns, metrics, len(payload) + _BYTES_PER_ENTRY * (len(columns) + len(names)))
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=4)
 def _metric_names(text: bytes) -> tuple[str, ...]:
     return tuple(map(str, json.loads(text)))

@@ -1,16 +1,18 @@
-"""Snapshots are safetensors files. This reads them lazily, in ranges, trusting no size."""
+"""Snapshots are safetensors files. This lays them out, and reads ranges, trusting no size."""
 
 import json
 import math
+import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from tb_layerlens import storage
+from tb_layerlens.records.documents import parse_json
 from tb_layerlens.records.format import PLUGIN_NAME, VERSION, DamagedError
 from tb_layerlens.records.framing import checksum
 from tb_layerlens.records.measurement import Array
@@ -30,18 +32,13 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
 }
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_CODES_BY_NAME = {dtype.name: code for code, dtype in DTYPES.items()}
+_PLAIN_FILE_NAME = re.compile(r"[\w-][\w.-]{0,200}", re.ASCII)
 
 
 def stored_name(key: Key) -> str:
     return f"{key.kind}/{key.name}"
-
-
-def storable(array: Array) -> Array:
-    """`array` in C order and in a type that safetensors has."""
-    dtype = array.dtype.newbyteorder("=") if array.dtype.byteorder == ">" else array.dtype
-    if dtype not in DTYPES.values():
-        dtype = np.dtype(np.float32 if dtype.itemsize <= 2 else np.float64)
-    return np.asarray(array, dtype, order="C")
 
 
 def array_checksum(array: Array) -> int:
@@ -49,13 +46,6 @@ def array_checksum(array: Array) -> int:
     for start in range(0, len(data), _CHUNK_BYTES):
         crc = checksum(data[start : start + _CHUNK_BYTES].tobytes(), crc)
     return crc
-
-
-def pack_snapshot(tensors: Mapping[Key, Array], step: int) -> bytes:
-    from safetensors.numpy import save
-
-    metadata = {PLUGIN_NAME: str(VERSION), "step": str(step)}
-    return bytes(save({stored_name(key): array for key, array in tensors.items()}, metadata))
 
 
 @dataclass(frozen=True)
@@ -111,6 +101,76 @@ class StoredTensor:
         return chunk
 
 
+class SnapshotTensor(NamedTuple):
+    """A tensor as a snapshot's summary lists it: enough to read it without the file's header."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    crc: int
+    file: str
+    """The name of a file in the snapshot folder."""
+    offset: int
+
+    def stored_at(self, location: str) -> StoredTensor:
+        return StoredTensor(location, self.offset, self.shape, DTYPES[_CODES_BY_NAME[self.dtype]])
+
+
+class SnapshotLayout:
+    """A safetensors file to be. The library would copy all tensors twice, and give no offsets."""
+
+    def __init__(self, tensors: Mapping[Key, Array]) -> None:
+        self.tensors = {key: _storable(array) for key, array in tensors.items()}
+        # The widest types first, so that every tensor is aligned.
+        self._order = sorted(self.tensors, key=lambda key: -self.tensors[key].itemsize)
+        self._starts: dict[Key, int] = {}
+        header: dict[str, Any] = {"__metadata__": {PLUGIN_NAME: str(VERSION)}}
+        end = 0
+        for key in self._order:
+            array = self.tensors[key]
+            self._starts[key], end = end, end + array.nbytes
+            header[stored_name(key)] = {
+                "dtype": _CODES[array.dtype],
+                "shape": array.shape,
+                "data_offsets": (self._starts[key], end),
+            }
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self._header = struct.pack("<Q", len(text)) + text
+        self.size = len(self._header) + end
+
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        yield self._header
+        for key in self._order:
+            yield self.tensors[key].reshape(-1).view(np.uint8).data
+
+    def to_json(self, file: str) -> dict[str, Any]:
+        listed = [
+            {
+                **key._asdict(),
+                "shape": array.shape,
+                "dtype": array.dtype.name,
+                "offset": len(self._header) + self._starts[key],
+                "crc": array_checksum(array),
+            }
+            for key, array in self.tensors.items()
+        ]
+        return {"file": file, "tensors": listed}
+
+
+def snapshot_from_json(body: Mapping[str, Any]) -> dict[Key, SnapshotTensor]:
+    file = str(body["file"])
+    if not _PLAIN_FILE_NAME.fullmatch(file):
+        raise ValueError("not a plain file name")
+    tensors = {}
+    for entry in body["tensors"]:
+        key, shape = Key(str(entry["name"]), str(entry["kind"])), tuple(entry["shape"])
+        _check_shape(key.name, shape, entry["offset"])
+        if entry["dtype"] in _CODES_BY_NAME:  # A later writer may know more types.
+            crc = int(entry["crc"])
+            tensors[key] = SnapshotTensor(shape, entry["dtype"], crc, file, entry["offset"])
+    return tensors
+
+
 def open_safetensors(location: str) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """A file's tensors and metadata, from its header alone."""
     with storage.reading(location) as file:
@@ -124,10 +184,10 @@ def open_safetensors(location: str) -> tuple[dict[str, StoredTensor], dict[str, 
             raise DamagedError(f"{location} is cut short within its header.")
         text, size = file.read_at(8, length), file.size
     try:
-        header = json.loads(text)
+        header = parse_json(text)
         metadata = {str(k): str(v) for k, v in (header.pop("__metadata__", None) or {}).items()}
         tensors = {name: _stored(location, 8 + length, name, e) for name, e in header.items()}
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise DamagedError(f"{location} has a damaged safetensors header: {error}") from error
     needed = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
     if needed > size:
@@ -137,14 +197,26 @@ def open_safetensors(location: str) -> tuple[dict[str, StoredTensor], dict[str, 
 
 def _stored(location: str, base: int, name: str, entry: Mapping[str, Any]) -> StoredTensor:
     shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
-    numbers = (*shape, start, stop)
-    if len(shape) > _MAX_RANK or not all(type(n) is int and 0 <= n < 2**62 for n in numbers):
-        raise ValueError(f"{name!r} has an impossible shape or place")
-    if math.prod(size or 1 for size in shape) >= 2**56:
-        raise ValueError(f"{name!r} has an impossible shape")
+    _check_shape(name, shape, start, stop)
     if entry["dtype"] not in DTYPES:
         raise ValueError(f"{name!r} has the unknown type {entry['dtype']!r}")
     tensor = StoredTensor(location, base + start, shape, DTYPES[entry["dtype"]])
     if tensor.nbytes != stop - start:
         raise ValueError(f"the shape of {name!r} does not match its size")
     return tensor
+
+
+def _check_shape(name: str, shape: tuple[Any, ...], *offsets: object) -> None:
+    numbers = (*shape, *offsets)
+    if len(shape) > _MAX_RANK or not all(type(n) is int and 0 <= n < 2**62 for n in numbers):
+        raise ValueError(f"{name!r} has an impossible shape or place")
+    if math.prod(size or 1 for size in shape) >= 2**56:
+        raise ValueError(f"{name!r} has an impossible shape")
+
+
+def _storable(array: Array) -> Array:
+    """`array` in C order and in a type that safetensors has."""
+    dtype = array.dtype.newbyteorder("=") if array.dtype.byteorder == ">" else array.dtype
+    if dtype not in _CODES:
+        dtype = np.dtype(np.float32 if dtype.itemsize <= 2 else np.float64)
+    return np.asarray(array, dtype, order="C")

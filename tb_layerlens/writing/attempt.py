@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -65,25 +65,39 @@ class AttemptFiles:
         self._repeat_at = 2
 
     def write(self, entries: Sequence[Entry]) -> None:
+        """One failure loses only its own part; the first is raised when all have been tried."""
         by_step = [(step, list(run)) for step, run in groupby(entries, lambda e: e.record.step)]
-        try:
-            for step, parts in by_step:
-                self._add_step(step, [part.record for part in parts])
-            self._events.commit()  # Before the snapshots, which can take a while.
+        errors: list[Exception] = []
+
+        def go_on_after(part: Callable[..., None], *arguments: object) -> None:
             try:
-                for step, parts in by_step:
-                    tensors = {k: v for part in parts for k, v in part.record.snapshot.items()}
-                    if tensors:
-                        keep_room = all(part.keep_room for part in parts)
-                        self._add_documents(step, self._snapshots.write(step, tensors, keep_room))
-            finally:
-                if entries[-1].last:
-                    self._unwritten.update(self._states)
-                    self._add_states(entries[-1].record.step)
-                self._events.commit()
-        except Exception:
-            self._unwritten.update(self._states)  # The disk may have room again later.
-            raise
+                part(*arguments)
+            except Exception as error:
+                errors.append(error)
+                self._unwritten.update(self._states)  # They may be among what was lost.
+
+        go_on_after(self._notice_removal)
+        for step, parts in by_step:
+            go_on_after(self._add_step, step, [part.record for part in parts])
+        go_on_after(self._events.commit)  # Before the snapshots, which can take a while.
+        for step, parts in by_step:
+            go_on_after(self._add_snapshot, step, parts)
+        if entries[-1].last:
+            self._unwritten.update(self._states)
+            go_on_after(self._add_states, entries[-1].record.step)
+        go_on_after(self._events.commit)
+        if errors:
+            raise errors[0]
+
+    def _notice_removal(self) -> None:
+        if self._events.was_removed():
+            self._unwritten.update(self._states)
+
+    def _add_snapshot(self, step: int, parts: Sequence[Entry]) -> None:
+        tensors = {key: array for part in parts for key, array in part.record.snapshot.items()}
+        if tensors:
+            keep_room = all(part.keep_room for part in parts)
+            self._add_documents(step, self._snapshots.write(step, tensors, keep_room))
 
     def _add_step(self, step: int, records: Sequence[StepRecord]) -> None:
         measurements = [pair for record in records for pair in record.measurements]
@@ -113,6 +127,8 @@ class AttemptFiles:
             self._add_documents(step, record.documents)
 
     def _note_series(self, seen: Sequence[Series]) -> None:
+        if all(series.key in self._catalog for series in seen):
+            return
         known = dict(self._catalog)
         for series in seen:
             if series.key not in known:
@@ -122,10 +138,9 @@ class AttemptFiles:
                 f"{len(known):,} tensors are over the limit of {format.MAX_SERIES:,} for a run. "
                 "Choose fewer with layers=."
             )
-        if len(known) > len(self._catalog):
-            order = weave(list(self._catalog), (series.key for series in seen))
-            self._catalog = {key: known[key] for key in order}
-            self._set_state(format.CATALOG, catalog_to_json(self._catalog.values()))
+        order = weave(list(self._catalog), (series.key for series in seen))
+        self._catalog = {key: known[key] for key in order}
+        self._set_state(format.CATALOG, catalog_to_json(self._catalog.values()))
 
     def _note_absences(self, record: StepRecord) -> None:
         first_seen = {key: (why, record.step) for key, why in record.absences.items()}

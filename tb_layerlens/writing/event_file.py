@@ -9,12 +9,16 @@ from tb_layerlens.records.format import PLUGIN_NAME, VERSION
 from tb_layerlens.records.framing import frame
 from tb_layerlens.records.header import with_header
 
+# So much waits for a full disk to have room again, or for a bucket to answer again.
+_MAX_KEPT_BYTES = 16 * 2**20
+
 
 class EventFile:
     """One growing file on a disk; in a bucket, a numbered segment for each `commit`."""
 
     def __init__(self, location: str) -> None:
         self._location = location
+        self._is_remote = storage.is_remote(location)
         self._frames: list[bytes] = []
         self._records = 0
         self._commits = 0
@@ -32,16 +36,31 @@ class EventFile:
         self._frames.append(frame(event.SerializeToString()))
         self._records += 1
 
+    def was_removed(self) -> bool:
+        """Whether somebody deleted or emptied the file while we were writing it."""
+        return not self._is_remote and self._commits > 0 and self._is_empty()
+
     def commit(self) -> None:
-        frames, self._frames = self._frames, []
-        if not frames:
+        """What cannot be written is tried again with the next commit, up to a limit."""
+        if not self._frames:
             return
-        remote = storage.is_remote(self._location)
-        if remote or not self._commits:
-            opening = event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")
-            frames.insert(0, frame(opening.SerializeToString()))
-        if remote:
-            storage.write_whole(f"{self._location}.{self._commits:08d}", b"".join(frames))
-        else:
-            storage.append(self._location, b"".join(frames))
-        self._commits += 1
+        opening = event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")
+        first = frame(opening.SerializeToString())
+        try:
+            if self._is_remote:
+                # A number is never used twice: a failed upload may have arrived all the same.
+                segment, self._commits = f"{self._location}.{self._commits:08d}", self._commits + 1
+                storage.write_whole(segment, [first, *self._frames])
+                self._frames.clear()
+            else:
+                if self._is_empty():
+                    storage.append(self._location, [first])
+                self._commits += 1
+                storage.append(self._location, self._frames)
+        finally:
+            if sum(map(len, self._frames)) > _MAX_KEPT_BYTES:
+                self._frames.clear()
+
+    def _is_empty(self) -> bool:
+        entry = storage.stat(self._location)
+        return entry is None or not entry.size

@@ -14,6 +14,8 @@ from tb_layerlens.writing.background import Background
 _DISK_LINGER_SECONDS = 0.5
 _BUCKET_LINGER_SECONDS = 10.0  # Each write there is an object of its own.
 _BYTES_PER_MEASUREMENT = 2_048
+# Not memory but time: the queue holds no more steps than are written in a fraction of a second.
+_BYTES_PER_STEP = 2**17
 
 
 class Log:
@@ -38,6 +40,8 @@ class Log:
         }
         size = (
             _BYTES_PER_MEASUREMENT * (1 + len(record.measurements))
+            + (_BYTES_PER_STEP if record.step != self._last_step else 0)
+            + sum(3 * len(found.units.active) for _, found in record.measurements if found.units)
             + sum(array.nbytes for array in snapshot.values())
             + sum(len(document.attachment) for document in record.documents)
         )

@@ -1,0 +1,91 @@
+"""Fetches and decodes the records that one query needs."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tb_layerlens import storage
+from tb_layerlens.errors import LayerLensError
+from tb_layerlens.reading.cache import DECODED
+from tb_layerlens.reading.event_file import EventFile, Place
+from tb_layerlens.records.documents import unpack_document
+from tb_layerlens.records.format import MAX_QUERY_BYTES, DamagedError
+from tb_layerlens.records.framing import Source
+from tb_layerlens.records.header import Record
+from tb_layerlens.records.measurement import Histograms, Units
+from tb_layerlens.records.scalars import Scalars, unpack_scalars
+
+T = TypeVar("T")
+B = TypeVar("B", Histograms, Units)
+
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
+_BLOCK_OVERHEAD = 1_200
+
+
+class Query(contextlib.ExitStack):
+    """Keeps the last file open. A damaged record is noted with its file and read as None."""
+
+    _file: EventFile | None = None
+    _spent = 0
+
+    def spend(self, size: int, on: str) -> None:
+        """Refuses before a small, hostile file can fill the memory."""
+        self._spent += size
+        if self._spent > MAX_QUERY_BYTES:
+            raise LayerLensError(
+                f"Reading {on} would pass the limit of {MAX_QUERY_BYTES:,} bytes for one query."
+            )
+
+    def scalars(self, place: Place) -> Scalars | None:
+        scalars: Scalars | None = DECODED.get(place.key)
+        if scalars is None and (scalars := self.read(place, _scalars)):
+            DECODED.put(place.key, scalars, scalars.memory)
+        return scalars
+
+    def document(self, place: Place, parse: Callable[[dict[str, Any]], T]) -> T | None:
+        def decode(source: Source, record: Record) -> tuple[T, int]:
+            body, _, memory = unpack_document(record.read(source))
+            return parse(body), memory
+
+        key = (place.key, parse)
+        found: tuple[T, int] | None = DECODED.get(key)
+        if found is None:
+            if place.record in place.file.damaged or (found := self.read(place, decode)) is None:
+                return None
+            DECODED.put(key, found, found[1])
+        self.spend(found[1], f"the {place.record.topic} records")
+        return found[0]
+
+    def series(
+        self, place: Place, number: int, read: Callable[[Source, Record, int], B | None]
+    ) -> B | None:
+        """One series out of a record of histograms or units."""
+        key = (place.key, number)
+        found: B | None = DECODED.get(key)
+        if found is None:
+            found = self.read(place, lambda source, record: read(source, record, number))
+        if found is not None:
+            size = _BLOCK_OVERHEAD + sum(getattr(v, "nbytes", 0) for v in vars(found).values())
+            DECODED.put(key, found, size)
+            self.spend(size, f"so many steps of {place.record.topic}")
+        return found
+
+    def read(self, place: Place, parse: Callable[[Source, Record], T]) -> T | None:
+        file = place.file
+        try:
+            if self._file is not file:
+                self.close()
+                self._file, entry = None, file.entry
+                opened = storage.reading(file.location, entry.size if entry else None)
+                self._source, self._file = self.enter_context(opened), file
+            return parse(self._source, place.record)
+        except FileNotFoundError:  # Deleted meanwhile: the next refresh tells.
+            return None
+        except (DamagedError, *_MALFORMED):
+            if place in file.places:  # Else the file was replaced, and is indexed anew.
+                file.damaged.add(place.record)
+            return None
+
+
+def _scalars(source: Source, record: Record) -> Scalars:
+    return unpack_scalars(record.read(source))
