@@ -1,0 +1,141 @@
+"""Real processes that are killed, run out of disk, or meet each other."""
+
+import json
+import random
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import tb_layerlens as ll
+from tb_layerlens import storage
+from tb_layerlens.records.framing import frames
+from tests.sample_runs import add_step, event_files, everything, served, snapshot_files
+
+PRELUDE = """
+import json, sys, warnings, numpy as np, tb_layerlens as ll
+from tests.sample_runs import add_step
+"""
+
+
+def start(script, *arguments):
+    command = [sys.executable, "-c", PRELUDE + script, *map(str, arguments)]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]
+    )
+
+
+def is_whole_event_file(path):
+    with storage.reading(str(path)) as file:
+        return [end for _, end in frames(file)][-1] == file.size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
+def test_after_a_kill_every_finished_record_reads_and_no_half_snapshot(tmp_path, seed):
+    script = """
+writer = ll.Writer(sys.argv[1], strict=True)
+for step in range(10**6):
+    add_step(writer, step)
+    writer.add("large", "weight", np.full(500_000, step, np.float32), step, snapshot=True)
+    if step % 3 == 2:
+        writer.flush()
+        print(step, flush=True)
+"""
+    with start(script, tmp_path) as trainer:
+        flushed = [trainer.stdout.readline()]
+        time.sleep(random.Random(seed).uniform(0, 0.15))
+        trainer.kill()
+        finished = int([*flushed, *trainer.stdout][-1])
+    run = ll.read(tmp_path)
+    steps = range(finished + 1)
+    assert served(run, range(finished + 9)) >= everything(steps, [0])
+    assert set(run.snapshot_steps) >= set(steps)
+    for step in run.snapshot_steps:
+        assert (run.tensor("large", "weight", step) == np.full(500_000, step)).all()
+    assert all(load_file(path) for path in snapshot_files(tmp_path))
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize("room_again", [False, True])
+def test_a_full_disk_warns_once_and_leaves_the_logs_whole(tmp_path, room_again):
+    pytest.importorskip("resource", reason="the disk is filled by a POSIX limit on file size")
+    script = """
+import resource
+_, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+with warnings.catch_warnings(record=True) as caught, ll.Writer(sys.argv[1]) as writer:
+    warnings.simplefilter("always")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (9_001, most))
+    writer.add("large", "weight", np.ones(9_000), 0)
+    for step in range(40):
+        if step == 30 and sys.argv[2] == "True":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+        add_step(writer, step)
+        writer.flush()
+print(json.dumps([str(warning.message) for warning in caught]))
+"""
+    with start(script, tmp_path, room_again) as trainer:
+        (warning,) = json.load(trainer.stdout)
+    assert trainer.returncode == 0
+    assert "File too large" in warning
+    assert "Training goes on" in warning
+    run = ll.read(tmp_path)
+    assert len(run.steps) == 40 if room_again else 3 <= len(run.steps) < 30
+    assert served(run, range(40)) >= everything(range(len(run.steps)), [4])
+    assert is_whole_event_file(*event_files(tmp_path))
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_an_unwritable_directory_warns_once_or_raises_if_strict(tmp_path):
+    (tmp_path / "file").touch()  # Even root cannot make a folder below a file.
+    log_dir = tmp_path / "file" / "run"
+    with pytest.warns(ll.LayerLensWarning, match="could not write to") as caught:
+        writer = ll.Writer(log_dir)
+        for step in range(3):
+            add_step(writer, step)
+            writer.flush()
+        writer.close()
+    assert len(caught) == 1
+    with (
+        pytest.raises(ll.LayerLensError, match="could not write to"),
+        ll.Writer(log_dir, strict=True) as writer,
+    ):
+        add_step(writer, 0)
+
+
+def test_logs_deleted_during_training_begin_again(tmp_path):
+    with ll.Writer(tmp_path / "run", strict=True) as writer:
+        for step in range(12):
+            add_step(writer, step)
+            writer.flush()
+            if step == 9:
+                shutil.rmtree(tmp_path / "run")
+        assert served(ll.read(tmp_path), range(12)) == everything([10, 11], [])
+
+
+@pytest.mark.slow
+def test_two_writers_at_once_both_keep_their_data(tmp_path):
+    script = """
+print("ready", flush=True)
+sys.stdin.read()
+with ll.Writer(sys.argv[1], strict=True) as writer:
+    writer.add("seed", "weight", [int(sys.argv[2])], 0)
+    for step in range(30):
+        add_step(writer, step, seed=int(sys.argv[2]))
+        writer.flush()
+"""
+    with start(script, tmp_path, 1) as first, start(script, tmp_path, 2) as second:
+        for trainer in (first, second):
+            trainer.stdout.readline()
+        for trainer in (first, second):
+            trainer.stdin.close()
+        assert first.wait() == second.wait() == 0
+    runs = [ll.read(tmp_path, attempt) for attempt in (0, 1)]
+    by_seed = {int(run.stats("seed", "weight", 0).mean): run for run in runs}
+    for seed in (1, 2):
+        assert served(by_seed[seed], range(30), seed) == everything(range(30), [0, 4, 16])
