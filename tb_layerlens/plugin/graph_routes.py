@@ -89,6 +89,10 @@ class GraphRoutes:
         if not documents:
             raise NotLoggedError(f"No trace is logged for the run {query.text('run')!r}.")
         packed = documents[query.integer("trace", 0, high=len(documents) - 1)].attachment()
+        if not packed:
+            raise NotLoggedError(
+                "The step was traced so often that only this trace's size is kept."
+            )
         return self._remembered(packed, lambda: [unpack_trace(packed)])
 
     def _remembered(self, key: Hashable, read: Callable[[], Sequence[Any]]) -> OpMap:

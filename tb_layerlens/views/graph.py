@@ -17,6 +17,7 @@ class Trace:
     function: str
     ops: int
     signature: str
+    has_graph: bool
 
 
 def traces(documents: Sequence[LoggedDocument]) -> list[Trace]:
@@ -26,6 +27,7 @@ def traces(documents: Sequence[LoggedDocument]) -> list[Trace]:
             str(document.body.get("function", "")),
             ops if isinstance(ops := document.body.get("ops"), int) else 0,
             str(document.body.get("signature", "")),
+            document.body.get("graph") is not False,
         )
         for document in documents
     ]

@@ -9,7 +9,7 @@ const HEIGHT = 38;
 const MOST_CHARACTERS = 34;
 // Generous averages for 12 px and 10 px text: layout must not wait for fonts.
 const TITLE_CHARACTER = 6.7;
-const CAPTION_CHARACTER = 5.3;
+const CAPTION_CHARACTER = 5.1;
 const VALUE_WIDTH = 46;
 
 /** Keeps both ends, which is where names differ; control characters are not valid in SVG. */
@@ -28,7 +28,7 @@ export function caption(box: Box, noun: Diagram["noun"]): string {
   const parts = [box.role === "input" && noun === "layer" ? `input ${kind}`.trim() : kind];
   if (box.role === "loss" && box.label !== "loss") parts.push("loss");
   if (box.role === "group" && (noun === "op" || !kind)) parts.push(plural(box.size, noun));
-  if (box.parameters > 0) parts.push(formatCompact(box.parameters));
+  if (box.parameters > 0) parts.push(`${formatCompact(box.parameters)} params`);
   return parts.filter(Boolean).join(" · ");
 }
 

@@ -1,5 +1,6 @@
 /** In words: how often the step was traced, and whether its graph grew. */
 import { formatCount, plural } from "../format";
+import { append } from "./diagram";
 
 interface Trace {
   function: string;
@@ -9,12 +10,17 @@ interface Trace {
 /** A short last batch, and an optimizer making its variables, each cost one harmless retrace. */
 const HARMLESS_RETRACES = 2;
 
-export function describeRetracing(traces: Trace[]): { text: string; isWorrying: boolean } | null {
+/** Of the function that was traced most; a step may run several, each traced once. */
+export function describeRetracing(all: Trace[]): { text: string; isWorrying: boolean } | null {
+  const byFunction = new Map<string, Trace[]>();
+  for (const trace of all) append(byFunction, trace.function, trace);
+  const [traces = []] = [...byFunction.values()].sort((a, b) => b.length - a.length);
+  const subject = byFunction.size > 1 ? `The function ${traces[0]?.function}` : "The step";
   const [first, last] = [traces[0], traces.at(-1)];
   if (!first || !last) return null;
   const retraces = traces.length - 1;
   if (retraces === 0) {
-    return { text: `The step was traced once: ${plural(first.ops, "op")}.`, isWorrying: false };
+    return { text: `${subject} was traced once: ${plural(first.ops, "op")}.`, isWorrying: false };
   }
   const times = retraces === 1 ? "once" : `${formatCount(retraces)} times`;
   const change = `from ${formatCount(first.ops)} to ${plural(last.ops, "op")}`;
@@ -23,7 +29,7 @@ export function describeRetracing(traces: Trace[]): { text: string; isWorrying: 
       ? "the graph did not grow"
       : `the graph ${last.ops > first.ops ? "grew" : "shrank"} ${change}`;
   return {
-    text: `The step was retraced ${times}, and ${size}.`,
+    text: `${subject} was retraced ${times}, and ${size}.`,
     isWorrying: retraces > HARMLESS_RETRACES,
   };
 }

@@ -1,0 +1,86 @@
+/** About a graph as a whole: its size, its traces, and how to read it. */
+import { useMemo } from "preact/hooks";
+import { Notice } from "../../charts/controls";
+import { formatCount, plural } from "../../lib/format";
+import type { Box } from "../../lib/graph/diagram";
+import { describeRetracing } from "../../lib/graph/retracing";
+import { layerValues } from "../../state/health";
+import { BoxLink, Facts, type Row } from "./Facts";
+import type { Shown } from "./GraphView";
+import { worstMember } from "./health";
+import type { Sources } from "./source";
+
+interface Props {
+  shown: Shown;
+  sources: Sources;
+  reveal(box: Box): void;
+}
+
+export function Summary({ shown: { explorer, layers }, sources, reveal }: Props) {
+  const { diagram } = explorer;
+  const traces = sources.shown?.id.startsWith("file:") ? [] : sources.traces;
+  const retracing = describeRetracing(traces);
+  const hidden = explorer.scene.value?.hidden.size ?? 0;
+  const worst = worstMember(diagram, diagram.root);
+  const folded = useMemo(
+    () => diagram.boxes.filter((box) => box.copies > 1).sort((a, b) => b.copies - a.copies),
+    [diagram],
+  );
+  const parameters = [...layers.values()]
+    .flatMap(({ weights }) => weights)
+    .reduce((sum, { shape }) => sum + shape.reduce((n: number, size) => n * (size ?? 0), 1), 0);
+  return (
+    <>
+      <section>
+        <h2>{plural(diagram.root.size, diagram.noun)}</h2>
+        <span class="muted">
+          {diagram.noun === "op" ? "not counting constants" : plural(parameters, "parameter")}
+        </span>
+      </section>
+      {worst && (
+        <Facts
+          title={`${layerValues.value?.metric.label} at this step`}
+          rows={[["Stands out most", <BoxLink key="worst" box={worst} reveal={reveal} />]]}
+        />
+      )}
+      {folded.length > 0 && (
+        <Notice tone="warning">
+          Some ops have many copies on the same inputs, as when they are created inside a training
+          loop. Each set is folded into one node.
+        </Notice>
+      )}
+      <Facts
+        rows={folded.map((box): Row => {
+          const link = <BoxLink key={box.index} box={box} reveal={reveal} />;
+          return [link, `× ${formatCount(box.copies)}`];
+        })}
+      />
+      {retracing && (
+        <section class="graph-traces">
+          <h3>Tracing</h3>
+          {retracing.isWorrying ? <Notice tone="warning">{retracing.text}</Notice> : retracing.text}
+          <Facts
+            rows={(traces.length > 1 ? traces : []).map(({ step, ops, signature }) => [
+              `Step ${formatCount(step)}`,
+              `${plural(ops, "op")}; ${signature}`,
+            ])}
+          />
+        </section>
+      )}
+      <section class="muted graph-help">
+        <p>
+          Click a node to see all that lies <span class="upstream">upstream</span> and{" "}
+          <span class="downstream">downstream</span>. Double-click to open a group
+          {diagram.noun === "layer" && ", or a layer’s ops"}. Drag to pan, scroll to zoom.
+        </p>
+        {diagram.noun === "layer" && <p>A closed group shows its worst member.</p>}
+        {hidden > 0 && (
+          <p>
+            To keep the picture readable, {plural(hidden, "edge")} show in full only when one of
+            their ends is selected.
+          </p>
+        )}
+      </section>
+    </>
+  );
+}

@@ -1,0 +1,144 @@
+/** The state of one diagram on screen: what is open, what is selected, and where the camera is. */
+import { batch, computed, signal } from "@preact/signals";
+import { formatCount } from "../../lib/format";
+import {
+  type Camera,
+  centre,
+  encloses,
+  fit,
+  inView,
+  READABLE,
+  show,
+  zoom,
+} from "../../lib/graph/camera";
+import {
+  type Box,
+  contents,
+  type Diagram,
+  firstOpen,
+  groupsAround,
+  lineage,
+  search,
+  visibleBoxes,
+} from "../../lib/graph/diagram";
+import type { Point, Size } from "../../lib/graph/level";
+import { buildScene, type Scene } from "../../lib/graph/scene";
+import { layOut } from "./layOut";
+
+export const MOST_VISIBLE_BOXES = 2500;
+
+export class Explorer {
+  readonly scene = signal<Scene | null>(null);
+  readonly camera = signal<Camera>({ x: 0, y: 0, scale: 1 });
+  readonly screen = signal<Size>([0, 0]);
+  readonly busy = signal(true);
+  readonly problem = signal("");
+  readonly selected = signal<Box | null>(null);
+  readonly query = signal("");
+  readonly matches = computed(() => search(this.diagram, this.query.value));
+  readonly lineage = computed(() => {
+    return this.selected.value && lineage(this.diagram, this.selected.value);
+  });
+
+  private open: ReadonlySet<string>;
+  private frame: Size | null = null;
+  private layouts = 0;
+  private hasMoved = false;
+
+  /** With `earlier`, an older version of the same graph, the same groups are open. */
+  constructor(
+    readonly diagram: Diagram,
+    earlier?: Explorer,
+  ) {
+    const kept = [...(earlier?.open ?? [])].filter((name) => diagram.byName.has(name));
+    this.open = kept.length > 0 ? new Set(kept) : firstOpen(diagram);
+  }
+
+  resize(screen: Size): void {
+    this.screen.value = screen;
+    if (this.frame) {
+      if (!this.hasMoved) this.fit();
+      return;
+    }
+    // Fixed from here on, or each change of the window would shuffle the picture.
+    this.frame = [Math.max(400, screen[0] - 40), Math.max(300, screen[1] - 40)];
+    void this.update(this.open, this.selected.peek());
+  }
+
+  toggle(group: Box): void {
+    const open = new Set(this.open);
+    if (!open.delete(group.name)) open.add(group.name);
+    void this.update(open, group);
+  }
+
+  openAll(group = this.diagram.root): void {
+    const groups = contents(this.diagram, group).filter((box) => box.role === "group");
+    void this.update(new Set([...this.open, ...groups.map((box) => box.name)]), group);
+  }
+
+  closeAll(): void {
+    void this.update(new Set(), null);
+  }
+
+  /** Selects `box`, opens the groups around it, and brings it on screen. */
+  reveal(box: Box): void {
+    this.selected.value = box;
+    const placed = this.scene.peek()?.placed.get(box);
+    const [camera, screen] = [this.camera.peek(), this.screen.peek()];
+    if (!placed || this.busy.peek()) {
+      void this.update(new Set([...this.open, ...groupsAround(box).map(({ name }) => name)]), box);
+    } else if (camera.scale < READABLE || !encloses(inView(camera, screen), placed)) {
+      this.move(fit(placed, screen, Math.max(camera.scale, 0.9)));
+    }
+  }
+
+  fit(): void {
+    const scene = this.scene.peek();
+    if (scene) this.camera.value = fit(scene.bounds, this.screen.peek());
+    this.hasMoved = false;
+  }
+
+  zoom(factor: number, at?: Point): void {
+    const [width, height] = this.screen.peek();
+    this.move(zoom(this.camera.peek(), factor, at ?? [width / 2, height / 2]));
+  }
+
+  pan(dx: number, dy: number): void {
+    const { x, y, scale } = this.camera.peek();
+    this.move({ x: x + dx, y: y + dy, scale });
+  }
+
+  lookAt([x, y]: Point): void {
+    this.move(centre({ x, y, width: 0, height: 0 }, this.screen.peek(), this.camera.peek().scale));
+  }
+
+  private move(camera: Camera): void {
+    this.camera.value = camera;
+    this.hasMoved = true;
+  }
+
+  private async update(open: ReadonlySet<string>, focus: Box | null): Promise<void> {
+    const count = visibleBoxes(this.diagram.root, open).length;
+    if (count > MOST_VISIBLE_BOXES) {
+      this.problem.value =
+        `That would draw ${formatCount(count)} nodes, and the limit is ` +
+        `${formatCount(MOST_VISIBLE_BOXES)} at once. Open fewer groups, or search for a node.`;
+      return;
+    }
+    this.open = open;
+    if (!this.frame) return;
+    const ticket = ++this.layouts;
+    this.busy.value = true;
+    const outcome = await buildScene(this.diagram, open, this.frame, layOut).catch(String);
+    if (ticket !== this.layouts) return;
+    batch(() => {
+      this.busy.value = false;
+      this.problem.value = typeof outcome === "string" ? `The layout failed: ${outcome}` : "";
+      if (typeof outcome === "string") return;
+      this.scene.value = outcome;
+      const placed = focus ? outcome.placed.get(focus) : undefined;
+      this.camera.value = show(outcome.bounds, placed, this.screen.peek());
+      this.hasMoved = !encloses(inView(this.camera.peek(), this.screen.peek()), outcome.bounds);
+    });
+  }
+}
