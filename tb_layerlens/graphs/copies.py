@@ -35,7 +35,7 @@ def originals(ops: Sequence[Op], places: Sequence[tuple[str, ...]]) -> list[int]
         else:
             place = tuple(re.sub(r"_\d+$", "", scope) for scope in places[index])
         inputs = tuple(same_as[source] for source in fed_by[index])
-        ports = tuple(source.port for source in op.inputs)
+        ports = tuple((source.port, source.within) for source in op.inputs)
         key = (op.type, place, inputs, ports, _attributes(op))
         same_as[index] = first.setdefault(key, index)
     counts = Counter(same_as)

@@ -1,6 +1,5 @@
 """The diagram of a graph's ops: all of them, or those of one layer."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, Final
@@ -12,6 +11,7 @@ from tb_layerlens.graphs.grouping import subdivide
 from tb_layerlens.graphs.limits import GraphError
 from tb_layerlens.graphs.ops import Output, expand, scopes_of
 from tb_layerlens.graphs.parts import FORWARD, GRADIENT, OPTIMIZER, split
+from tb_layerlens.graphs.places import METRICS, SET_UP, places
 
 _MOST_OPS_UNGROUPED: Final = 3
 _MOST_LISTED_INPUTS: Final = 100
@@ -31,29 +31,22 @@ class OpMap:
         self.ops = graph.ops
         self._bodies = graph.bodies
         self._parts = split(self.ops)
-        self._is_training = GRADIENT in self._parts.part
-        self._has_many_calls = len({op.call for op in self.ops} - {""}) > 1
-        self._places = [self._place(index) for index in range(len(self.ops))]
+        self._places = places(self.ops, self._parts)
         self._originals = originals(self.ops, self._places)
 
     def diagram(self, chosen: Collection[int] | None = None) -> Diagram:
         """Constants are left to the details of the op that reads them."""
-        read = {source.op for op in self.ops for source in op.inputs}
-        drawn = [
-            index
-            for index in (range(len(self.ops)) if chosen is None else sorted(chosen))
-            if self.ops[index].type != "Const" or index not in read
-        ]
+        wanted = range(len(self.ops)) if chosen is None else sorted(chosen)
+        drawn = [index for index in wanted if _is_drawn(self.ops[index])] or list(wanted)
         copies = Counter(self._originals[index] for index in drawn)
         nest = Nest()
-        if self._is_training:
-            for part in (FORWARD, GRADIENT, OPTIMIZER):
-                nest.group([part]).detail = "part"
+        for part in (FORWARD, GRADIENT, OPTIMIZER) if GRADIENT in self._parts.part else ():
+            nest.group([part]).detail = "part"
         boxes = {index: self._box(index, count, nest) for index, count in copies.items()}
         for path, group in nest.groups.items():
-            if path[self._is_training or self._has_many_calls :] in self._bodies or (
-                path in self._bodies
-            ):
+            if path[-1:] in ((SET_UP,), (METRICS,)):
+                group.detail = "aside"
+            elif any(path[outer:] in self._bodies for outer in range(3)):
                 group.detail = _BODY_KINDS.get(path[-1], "branch")
         nest.root.children = [b for b in nest.root.children if b.children or b.role != GROUP]
         _tidy(nest.root)
@@ -96,20 +89,6 @@ class OpMap:
             "value": value,
         }
 
-    def _place(self, index: int) -> tuple[str, ...]:
-        op, part = self.ops[index], self._parts.part[index]
-        if index in self._parts.weight:
-            return (part, *self._parts.weight[index].split("/"))
-        if self._is_training and op.type == "EmptyTensorList" and "while" in op.scope:
-            return (part, *op.scope[: op.scope.index("while") + 1], "kept for the gradient")
-        if self._is_training:
-            return (part, *op.scope)
-        if self._has_many_calls and op.call:
-            return (re.sub(r"^__inference_+|_+\d+$", "", op.call) + "()", *op.scope)
-        if self._has_many_calls and op.type != "Placeholder":
-            return ("variables and set-up", *op.scope)
-        return op.scope
-
     def _box(self, index: int, copies: int, nest: Nest) -> Box:
         op = self.ops[index]
         label = op.name.rpartition("/")[2]
@@ -126,8 +105,9 @@ class OpMap:
         links: dict[tuple[Box, Box], Link] = {}
         for index in drawn:
             op, target = self.ops[index], boxes[self._originals[index]]
-            controls = [(Output(other, None), True) for other in op.controls]
-            for source, is_control in [(source, False) for source in op.inputs] + controls:
+            # Beside data, orderings are TensorFlow's bookkeeping; the op's details list them.
+            is_control = not op.inputs
+            for source in op.inputs or [Output(other, 0) for other in op.controls]:
                 box = boxes.get(self._originals[source.op])
                 if box is not None and box is not target and (box, target) not in links:
                     shape = "" if is_control else self._shape(source)
@@ -137,8 +117,13 @@ class OpMap:
     def _shape(self, source: Output) -> str:
         op = self.ops[source.op]
         shapes = [] if op.variable else op_text.output_shapes(op.node)
-        port = 0 if len(shapes) == 1 else source.port
-        return shapes[port] if port is not None and port < len(shapes) else ""
+        is_certain = not source.within or len(shapes) == 1
+        return shapes[source.port] if is_certain and source.port < len(shapes) else ""
+
+
+def _is_drawn(op: Op) -> bool:
+    """Every function ends in a nameless NoOp, which only waits for its side effects."""
+    return op.type != "Const" and op.name != "NoOp"
 
 
 def _tidy(group: Box) -> None:

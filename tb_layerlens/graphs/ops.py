@@ -21,8 +21,9 @@ _BODIES: Final = {
 
 class Output(NamedTuple):
     op: int
-    port: int | None
-    """None where a function names an output, as only TensorFlow knows which one that is."""
+    port: int
+    within: str = ""
+    """Functions count ports within a named output, whose place only TensorFlow knows."""
 
 
 @dataclass(eq=False)
@@ -184,7 +185,7 @@ def _resolve(frame: _Frame, reference: str, reader: Op) -> Output:
         port = int(output[-1]) if output and re.fullmatch(r"[0-9]{1,9}", output[-1]) else 0
         is_named = len(output) == 2 and output[0] not in ("output", "y")
         if isinstance(member, int):
-            return Output(member, None if is_named else port)
+            return Output(member, port, output[0] if is_named else "")
         if member is None:
             break
         outputs = member.function.signature.output_arg

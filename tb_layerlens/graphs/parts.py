@@ -1,7 +1,7 @@
 """Tells a training step's ops apart: forward pass, gradients, and each weight's update."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -25,6 +25,8 @@ class Parts:
     """For each op; all `forward` in a graph without gradients."""
     weight: dict[int, str]
     """For each optimizer op that serves one weight alone, that weight's name."""
+    trained_on: Collection[int] = ()
+    """The ops that some gradient depends on."""
 
 
 def split(ops: Sequence[Op]) -> Parts:
@@ -53,7 +55,7 @@ def split(ops: Sequence[Op]) -> Parts:
         if op.scope and op.scope[0] in scopes and not op.variable:
             part[index] = OPTIMIZER
     _adopt_helpers(ops, part, sources, targets)
-    return Parts(part, _weights(ops, part, sources, targets, written))
+    return Parts(part, _weights(ops, part, sources, targets, written), before)
 
 
 def _written_variable(ops: Sequence[Op], index: int) -> int | None:

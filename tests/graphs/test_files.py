@@ -56,6 +56,7 @@ def test_public_graphs_equal_what_tensorflow_parses(model_files):
         assert plain <= {op.name for op in ops.ops}
         assert not any(op.type.endswith("PartitionedCall") for op in ops.ops)
         assert ops.diagram().links
+        assert {leaf.copies for leaf in leaves(graph)} == {1}
 
 
 def test_a_saved_model_names_its_variables(model_files):

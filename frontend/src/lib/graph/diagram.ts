@@ -108,22 +108,37 @@ const COMFORTABLE = 40;
 const TOO_FEW = 10;
 const CROWDED = 80;
 
-/** The groups to open at first: whole depths, while the picture stays readable. */
-export function firstOpen(diagram: Diagram): Set<string> {
-  const open = new Set<string>();
-  let count = diagram.root.children.length;
+/**
+ * The groups to open at first: whole depths, so that equal blocks look equal, while the picture
+ * `fits`. A picture that would say next to nothing gets single groups too.
+ */
+export async function firstOpen(
+  diagram: Diagram,
+  fits: (open: Set<string>) => Promise<boolean>,
+): Promise<Set<string>> {
+  let open = new Set<string>();
+  const count = (names: Set<string>) => visibleBoxes(diagram.root, names).length;
+  const tryOpening = async (groups: Box[]) => {
+    const more = new Set([...open, ...groups.map((group) => group.name)]);
+    const isOnlyChoice = count(open) === open.size + 1;
+    const most = count(open) < TOO_FEW ? CROWDED : COMFORTABLE;
+    if (!isOnlyChoice && (count(more) > most || !(await fits(more)))) return false;
+    open = more;
+    return true;
+  };
   for (let depth = diagram.root.children; depth.length > 0; ) {
-    let groups = depth.filter((box) => box.role === "group");
-    const members = () => groups.flatMap((group) => group.children);
-    if (count + members().length > (count < TOO_FEW ? CROWDED : COMFORTABLE)) {
-      groups = groups.slice(0, count < TOO_FEW ? 1 : 0);
+    const groups = depth.filter((box) => box.role === "group" && box.detail !== "aside");
+    if (groups.length > 0 && !(await tryOpening(groups)) && groups.length > 1) {
+      for (const group of groups) if (count(open) < TOO_FEW) await tryOpening([group]);
     }
-    for (const group of groups) open.add(group.name);
-    depth = members();
-    count += depth.length;
+    depth = groups.flatMap((group) => (open.has(group.name) ? group.children : []));
   }
   return open;
 }
+
+/** A box's class or type; the server's marks on parts of a step are not for showing. */
+export const kindOf = ({ detail, role }: Box): string =>
+  role === "group" && (detail === "part" || detail === "aside") ? "" : detail;
 
 export interface Lineage {
   upstream: Set<Box>;

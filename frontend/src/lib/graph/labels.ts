@@ -1,6 +1,6 @@
 /** What a box says, and the room that takes. */
 import { formatCompact, formatCount, plural } from "../format";
-import type { Box, Diagram } from "./diagram";
+import { type Box, type Diagram, kindOf } from "./diagram";
 import type { Size } from "./level";
 
 export const HEADER = 24;
@@ -24,7 +24,7 @@ export function title(box: Box): string {
 }
 
 export function caption(box: Box, noun: Diagram["noun"]): string {
-  const kind = shorten(box.detail === "part" ? "" : box.detail, 24);
+  const kind = shorten(kindOf(box), 24);
   const parts = [box.role === "input" && noun === "layer" ? `input ${kind}`.trim() : kind];
   if (box.role === "loss" && box.label !== "loss") parts.push("loss");
   if (box.role === "group" && (noun === "op" || !kind)) parts.push(plural(box.size, noun));

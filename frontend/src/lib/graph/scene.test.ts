@@ -140,10 +140,15 @@ test("a residual edge is drawn to the layer inside an open block", async () => {
   assertJoined(scene);
 });
 
-test("groups open at first only while the picture stays small", () => {
+test("groups open at first only while the picture stays small", async () => {
   const blocks = (count: number) => numbered(count, "b").flatMap((b) => numbered(8, `${b}/n`));
-  assert.deepEqual([...firstOpen(diagramOf(blocks(2), []))], ["b0", "b1"]);
-  assert.deepEqual([...firstOpen(diagramOf(blocks(20), []))], []);
+  const opened = async (count: number, room: number) => [
+    ...(await firstOpen(diagramOf(blocks(count), []), async (open) => open.size <= room)),
+  ];
+  assert.deepEqual(await opened(2, 9), ["b0", "b1"]);
+  assert.deepEqual(await opened(2, 1), ["b0"]);
+  assert.deepEqual(await opened(1, 0), ["b0"]);
+  assert.deepEqual(await opened(20, 99), []);
 });
 
 test("lineage follows links, not the groups that they pass through", () => {

@@ -3,7 +3,7 @@ import { transport } from "../../api/client";
 import { useQuery } from "../../api/query";
 import { Notice } from "../../charts/controls";
 import { formatCount, formatShape, plural } from "../../lib/format";
-import { type Box, holds } from "../../lib/graph/diagram";
+import { type Box, holds, kindOf } from "../../lib/graph/diagram";
 import { layerValues } from "../../state/health";
 import { select } from "../../state/selection";
 import { LayerGlance } from "../layer/LayerGlance";
@@ -38,7 +38,7 @@ function BoxDetails({ shown, box, reveal, showOps }: Props & { box: Box }) {
   const value = valueAt(diagram, box);
   const worst = box.role === "group" ? worstMember(diagram, box) : undefined;
   const about = [
-    box.detail === "part" ? "" : box.detail || box.role,
+    kindOf(box) || box.role,
     box.role === "group" && plural(box.size, diagram.noun),
     box.parameters > 0 && plural(box.parameters, "parameter"),
   ];

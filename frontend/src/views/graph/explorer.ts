@@ -25,7 +25,8 @@ import type { Point, Size } from "../../lib/graph/level";
 import { buildScene, type Scene } from "../../lib/graph/scene";
 import { layOut } from "./layOut";
 
-export const MOST_VISIBLE_BOXES = 2500;
+const MOST_VISIBLE_BOXES = 2500;
+const EASY_TO_READ = 0.68;
 
 export class Explorer {
   readonly scene = signal<Scene | null>(null);
@@ -41,8 +42,10 @@ export class Explorer {
   });
 
   private open: ReadonlySet<string>;
+  private readonly wasOpenedBefore: boolean;
   private frame: Size | null = null;
   private layouts = 0;
+  private hasStarted = false;
   private hasMoved = false;
 
   /** With `earlier`, an older version of the same graph, the same groups are open. */
@@ -50,19 +53,29 @@ export class Explorer {
     readonly diagram: Diagram,
     earlier?: Explorer,
   ) {
-    const kept = [...(earlier?.open ?? [])].filter((name) => diagram.byName.has(name));
-    this.open = kept.length > 0 ? new Set(kept) : firstOpen(diagram);
+    this.open = earlier?.open ?? new Set();
+    this.wasOpenedBefore = earlier !== undefined;
   }
 
   resize(screen: Size): void {
     this.screen.value = screen;
-    if (this.frame) {
-      if (!this.hasMoved) this.fit();
-      return;
-    }
+    if (!this.hasMoved) this.fit();
+    if (this.hasStarted) return;
+    this.hasStarted = true;
+    void this.start(screen);
+  }
+
+  private async start(screen: Size): Promise<void> {
     // Fixed from here on, or each change of the window would shuffle the picture.
-    this.frame = [Math.max(400, screen[0] - 40), Math.max(300, screen[1] - 40)];
-    void this.update(this.open, this.selected.peek());
+    const frame: Size = [Math.max(400, screen[0] - 40), Math.max(300, screen[1] - 40)];
+    const fits = (open: Set<string>) =>
+      buildScene(this.diagram, open, frame, layOut).then(
+        ({ bounds }) => fit(bounds, screen).scale >= EASY_TO_READ,
+        () => false,
+      );
+    const first = this.wasOpenedBefore ? [] : await firstOpen(this.diagram, fits);
+    this.frame = frame;
+    await this.update(new Set([...first, ...this.open]), this.selected.peek());
   }
 
   toggle(group: Box): void {
