@@ -9,7 +9,7 @@ from tb_layerlens.graphs.copies import originals
 from tb_layerlens.graphs.diagram import GROUP, Box, Diagram, Link, Nest
 from tb_layerlens.graphs.grouping import subdivide
 from tb_layerlens.graphs.limits import GraphError
-from tb_layerlens.graphs.ops import Output, expand, scopes_of
+from tb_layerlens.graphs.ops import Op, Output, expand, scopes_of
 from tb_layerlens.graphs.parts import FORWARD, GRADIENT, OPTIMIZER, split
 from tb_layerlens.graphs.places import METRICS, SET_UP, places
 
