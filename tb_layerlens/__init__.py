@@ -10,7 +10,11 @@ The names in `__all__` are the public interface; every submodule is private.
 TYPE_CHECKING = False  # Not `typing`'s: TensorBoard imports this module on every start.
 if TYPE_CHECKING:
     from tb_layerlens.callback import LayerLens
+    from tb_layerlens.checkpoints.compare import compare
+    from tb_layerlens.checkpoints.opening import open_checkpoint
     from tb_layerlens.errors import LayerLensError, LayerLensWarning, NotLoggedError
+    from tb_layerlens.findings.diagnose import diagnose
+    from tb_layerlens.loops import probe, tap, watch
     from tb_layerlens.reading.run import read, runs
     from tb_layerlens.writing.writer import Writer
 
@@ -22,8 +26,14 @@ __all__ = [
     "LayerLensWarning",
     "NotLoggedError",
     "Writer",
+    "compare",
+    "diagnose",
+    "open_checkpoint",
+    "probe",
     "read",
     "runs",
+    "tap",
+    "watch",
 ]
 
 _HOMES = {

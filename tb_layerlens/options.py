@@ -11,7 +11,8 @@ from tb_layerlens import storage
 from tb_layerlens.records.format import MAX_STEP
 
 Every = int | Literal["epoch"] | None
-LayerFilter = str | re.Pattern[str] | Callable[[str], object] | None
+Selection = re.Pattern[str] | Callable[[str], object] | None
+LayerFilter = str | Selection
 
 DEFAULT_EXAMPLES = 2
 DEFAULT_SNAPSHOT_BYTES = 2**30
@@ -21,17 +22,18 @@ DEFAULT_SNAPSHOT_BYTES = 2**30
 class Options:
     location: str
     every: Every
-    layers: re.Pattern[str] | Callable[[str], object] | None
+    layers: Selection
     examples: int
     max_snapshot_bytes: int
     trace_nan: bool
     initial_step: int | None
     strict: bool
 
-    def selects(self, name: str) -> bool:
-        if isinstance(self.layers, re.Pattern):
-            return self.layers.search(name) is not None
-        return self.layers is None or bool(self.layers(name))
+
+def selects(layers: Selection, name: str) -> bool:
+    if isinstance(layers, re.Pattern):
+        return layers.search(name) is not None
+    return layers is None or bool(layers(name))
 
 
 def checked_options(
@@ -101,7 +103,7 @@ def _location(log_dir: object) -> str:
     return location
 
 
-def _layer_filter(layers: LayerFilter) -> re.Pattern[str] | Callable[[str], object] | None:
+def _layer_filter(layers: LayerFilter) -> Selection:
     advice = 'Pass a regular expression such as "conv|dense", a function of the name, or None'
     if isinstance(layers, str):
         try:

@@ -37,6 +37,13 @@ def sample_indices(count: int, size: int) -> Array:
     return (sample_points(size) * count).astype(np.intp)
 
 
+def bin_constant(value: float, count: int) -> Histograms:
+    counts = np.array([count], np.int64)
+    if not value:
+        return Histograms(value, value, 0, 0, counts, count, 0, counts[:0])
+    return Histograms(value, value, 0, 0, counts, 0, _octave(abs(value)), counts)
+
+
 def bin_sorted(values: Array, low: float, high: float, more_zeros: int = 0) -> Histograms:
     """Bins sorted, finite float64 `values`, drawn from a tensor that spans `low` to `high`."""
     negatives = int(values.searchsorted(0.0))
@@ -75,8 +82,6 @@ def bin_sorted(values: Array, low: float, high: float, more_zeros: int = 0) -> H
 
 def _grid(inner_low: float, inner_high: float, low: float, high: float) -> tuple[int, int, int]:
     """The bins' width as a power of two, and the first and last cut in units of that width."""
-    if low == high:
-        return 0, 0, -1
     start, stop = low, high
     if inner_low < inner_high:
         margin = MARGIN * inner_high - MARGIN * inner_low  # Their difference could overflow.

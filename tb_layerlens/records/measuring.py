@@ -79,13 +79,7 @@ def _histograms(flat: Array, stats: Stats, more_zeros: int) -> Histograms:
     if not stats.finite:
         return EMPTY_HISTOGRAMS
     if stats.min == stats.max:
-        one = binning.bin_sorted(np.array([stats.min]), stats.min, stats.max)
-        return replace(
-            one,
-            value_counts=one.value_counts * stats.finite,
-            zeros=stats.zero,
-            octave_counts=one.octave_counts * stats.finite,
-        )
+        return binning.bin_constant(stats.min, stats.finite)
     if stats.nan or stats.inf:
         flat = flat[np.isfinite(flat)]
     if len(flat) > binning.BIN_ALL_UP_TO:

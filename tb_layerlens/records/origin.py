@@ -32,6 +32,8 @@ class Origin:
     examples: tuple[int, ...] = ()
     """For `INPUT`, their places in the batch."""
     why_unknown: str = ""
+    is_between: bool = False
+    """Whether it came from plain ops next to `layer`, which belong to no layer."""
 
     def sentence(self) -> str:
         when = f"step {self.first_step}"
@@ -41,12 +43,15 @@ class Origin:
             at = when if self.first_step != self.last_step else f"at {when}"
             return f"{self.value} first appeared {at}; its origin is unknown: {self.why_unknown}."
         examples = f" (examples {listing(self.examples)} of the batch)" if self.examples else ""
+        place = self.layer or "the loss"
+        if self.is_between:
+            place = f"the ops {'before' if self.stage == FORWARD else 'after'} {place}"
         where = {
             INPUT: f"was already in the input {self.name}{examples}",
             WEIGHTS: f"was already in the weight {self.name}",
-            FORWARD: f"first appeared in {self.layer}, forward pass",
+            FORWARD: f"first appeared in {place}, forward pass",
             LOSS: "first appeared in the loss",
-            BACKWARD: f"first appeared in {self.layer or 'the loss'}, backward pass",
+            BACKWARD: f"first appeared in {place}, backward pass",
             UPDATE: f"first appeared in the optimizer's update of {self.name}",
         }.get(self.stage, "first appeared")
         return f"{self.value} {where}, {when}."
@@ -67,4 +72,5 @@ class Origin:
             kind,
             tuple(map(int, data["examples"])),
             str(data["why_unknown"]),
+            bool(data.get("is_between")),
         )

@@ -1,0 +1,84 @@
+"""The weights and the optimizers' counters as they were before a step."""
+
+from collections.abc import Container
+from typing import Any
+
+import tensorflow as tf
+
+from tb_layerlens.capture import private_keras, private_tf
+from tb_layerlens.capture.naming import layers_within, own_variables
+from tb_layerlens.capture.plan import Call, Loss, Plan
+
+
+def read(variable: Any) -> Any:
+    """Shares the variable's buffer until it is next assigned. Enters no collective."""
+    parts = getattr(variable, "values", None)
+    if not parts:
+        return private_tf.read_handle(variable.handle, variable.dtype)
+    values = [private_tf.read_handle(part.handle, part.dtype) for part in parts]
+    if variable.synchronization == tf.VariableSynchronization.ON_READ:
+        if variable.aggregation == tf.VariableAggregation.MEAN:
+            return tf.add_n(values) / len(values)
+        if variable.aggregation == tf.VariableAggregation.SUM:
+            return tf.add_n(values)
+    return values[0]
+
+
+class Before:
+    def __init__(self, skipped: Container[int]) -> None:
+        self.values: dict[int, Any] = {}
+        """By the id of TensorFlow's variable."""
+        self.batches_seen: dict[int, int] = {}
+        """By the id of the optimizer's counter."""
+        self.learning_rate: float | None = None
+        self._skipped = skipped
+        self._done: set[int] = set()
+
+    def note(self, thing: Any) -> None:
+        """Takes a layer, a variable or an optimizer; only the first look at each counts."""
+        if id(thing) in self._done or isinstance(thing, str) or thing is None:
+            return
+        with tf.init_scope(), private_tf.off_the_tapes():
+            self._note(thing)
+
+    def note_plan(self, plan: Plan) -> None:
+        with private_tf.off_the_tapes():
+            for visit in plan.walk():
+                if isinstance(visit.entry, Call) and not isinstance(visit.entry.layer, str):
+                    self._note(visit.entry.layer)
+                elif isinstance(visit.entry, Loss):
+                    for gradient in visit.entry.gradients:
+                        self._note_variable(gradient.variable)
+            for optimizer in plan.optimizers:
+                self._note(optimizer)
+
+    def _note(self, thing: Any) -> None:
+        if id(thing) in self._done:
+            return
+        if isinstance(thing, tf.Variable):
+            self._note_variable(thing)
+        elif private_keras.is_layer(thing):
+            layers = layers_within(thing)
+            for layer in layers:
+                for _, variable, _ in own_variables(layer):
+                    self._note_variable(variable)
+            if all(layer.built for layer in layers):  # Else there may be weights to come.
+                self._done.update(map(id, layers))
+        elif (counter := private_keras.batches_seen(thing)) is not None:
+            self._done.add(id(thing))
+            self.batches_seen[id(counter)] = int(read(counter))
+            if self.learning_rate is None:
+                self.learning_rate = _learning_rate(thing)
+
+    def _note_variable(self, variable: Any) -> None:
+        if id(variable) not in self.values and id(variable) not in self._skipped:
+            self.values[id(variable)] = read(variable)
+
+
+def _learning_rate(optimizer: Any) -> float | None:
+    rate = private_keras.learning_rate(optimizer)
+    if isinstance(rate, tf.Variable):
+        return float(read(rate))
+    if hasattr(rate, "get_config"):  # A schedule. A bare function might have side effects.
+        return float(rate(optimizer.iterations))
+    return None

@@ -1,0 +1,202 @@
+"""Follows data back through plain ops, to the calls and inputs that it came from."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tb_layerlens.capture.notes import (
+    CallNote,
+    InputNote,
+    LossNote,
+    NestedNote,
+    Note,
+    TensorNote,
+    stored_values,
+)
+from tb_layerlens.capture.plan import Argument, Flows, Source
+from tb_layerlens.capture.private_tf import tensor_id
+
+# These use their input's shape, not its values.
+_SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+_BATCH_OPS = frozenset({"IteratorGetNext", "IteratorGetNextSync", "OptionalGetValue"})
+_BODY_ATTRS = {
+    "If": ("then_branch", "else_branch"),
+    "StatelessIf": ("then_branch", "else_branch"),
+    "While": ("body",),
+    "StatelessWhile": ("body",),
+}
+
+
+class EagerOp(NamedTuple):
+    type: str
+    name: str
+    inputs: Sequence[int]
+    outputs: Sequence[tuple[int, Any, Any]]
+    """Each one's id, dtype and shape."""
+
+
+class EagerOps:
+    """The ops of an eager step; `report` is an op callback."""
+
+    def __init__(self) -> None:
+        self.ops: list[EagerOp] = []
+
+    def report(
+        self,
+        op_type: str,
+        inputs: Any,
+        attrs: Any,
+        outputs: Any,
+        op_name: Any = None,
+        graph: Any = None,
+    ) -> None:
+        if graph is None:
+            self.ops.append(
+                EagerOp(
+                    op_type,
+                    f"{tf.get_current_name_scope()}/{op_type}".lstrip("/"),
+                    [
+                        tensor_id(one)
+                        for one in tf.nest.flatten(inputs)
+                        if isinstance(one, tf.Tensor)
+                    ],
+                    [(tensor_id(one), one.dtype, one.shape) for one in outputs],
+                )
+            )
+
+
+def find_flows(
+    notes: Sequence[Note],
+    arguments: Sequence[tuple[str, Any]] = (),
+    results: Sequence[Any] = (),
+    eager_ops: Sequence[EagerOp] = (),
+) -> Flows:
+    """`arguments` and `results` are those of the traced function, or of the eager step."""
+    lineage = _Lineage(notes, arguments, eager_ops)
+    into = {}
+    for index, note in enumerate(notes):
+        if isinstance(note, CallNote) and note.is_leaf:
+            found = lineage.sources((one.tensor for one in note.inputs), note.began)
+            # Through its outputs too: a call may use tensors that were no arguments, or hold taps.
+            given = {_key(one.tensor) for one in note.inputs}
+            found += lineage.sources((one.tensor for one in note.outputs), index, given)
+            into[index] = [list(dict.fromkeys(found))]
+        elif isinstance(note, LossNote):
+            into[index] = [lineage.sources(note.targets, index, of_loss=True)]
+        elif isinstance(note, NestedNote):
+            into[index] = [lineage.sources([one], index) for one in note.arguments]
+        elif isinstance(note, InputNote):
+            into[index] = [lineage.sources([note.tensor], index)]
+    return Flows(into, [lineage.sources([one], len(notes)) for one in results])
+
+
+def _looked_through(note: TensorNote) -> bool:
+    return any(at_logits for _, at_logits in note.gradients.values())
+
+
+def _key(tensor: Any) -> int:
+    return -id(tensor) if isinstance(tensor, np.ndarray) else tensor_id(stored_values(tensor))
+
+
+class _Lineage:
+    def __init__(
+        self, notes: Sequence[Note], arguments: Sequence[tuple[str, Any]], ops: Sequence[EagerOp]
+    ) -> None:
+        self._producers = {output[0]: op for op in ops for output in op.outputs}
+        # A layer may return its input as it is, so one tensor can have several marks in turn.
+        self._marks: dict[int, list[tuple[int, Source]]] = defaultdict(list)
+        self._inner_graphs: dict[str, Any] = {}
+        self._argument_count = len(arguments)
+        for position, (name, tensor) in enumerate(arguments):
+            self._marks[_key(tensor)].append((-1, (Argument(position, name), 0)))
+        for index, note in enumerate(notes):
+            for output, tensor in enumerate(self._given_out(note)):
+                if isinstance(tensor, tf.Tensor | tf.RaggedTensor | tf.SparseTensor | np.ndarray):
+                    self._marks[_key(tensor)].append((index, ((index,), output)))
+        # Keras' cross-entropies look through a softmax or sigmoid, but its layer still feeds them.
+        self._logits = {
+            _key(one.logits): ((index,), output)
+            for index, note in enumerate(notes)
+            if isinstance(note, CallNote) and note.is_leaf
+            for output, one in enumerate(note.outputs)
+            if one.logits is not None and (not note.is_selected or _looked_through(one))
+        }
+
+    def _given_out(self, note: Note) -> Sequence[Any]:
+        if isinstance(note, InputNote):
+            return [note.tensor]
+        if isinstance(note, NestedNote):
+            return note.results
+        if not isinstance(note, CallNote) or not note.is_leaf:
+            return ()
+        for one in note.outputs if not note.is_reachable else ():
+            graph: Any = getattr(one.values, "graph", None)
+            while hasattr(graph, "outer_graph"):
+                self._inner_graphs[graph.name], graph = graph, graph.outer_graph
+        return [one.tensor for one in note.outputs]
+
+    def sources(
+        self, tensors: Iterable[Any], before: int, ends: Iterable[int] = (), of_loss: bool = False
+    ) -> list[Source]:
+        """The nearest marks upstream that were made before note `before`, stopping at `ends`."""
+        found: dict[Source, None] = {}
+        seen = set(ends)
+        waiting: list[Any] = [t if isinstance(t, np.ndarray) else stored_values(t) for t in tensors]
+        waiting.reverse()
+        while waiting:
+            tensor = waiting.pop()
+            if not isinstance(tensor, int | tf.Tensor | np.ndarray):
+                continue
+            key = tensor if isinstance(tensor, int) else _key(tensor)
+            if key in seen:
+                continue
+            seen.add(key)
+            if of_loss and key in self._logits:
+                found[self._logits[key]] = None
+                continue
+            if marks := [source for at, source in self._marks.get(key, ()) if at < before]:
+                found[marks[-1]] = None
+                continue
+            op_type, inputs = self._producer(tensor, key)
+            if op_type in _BATCH_OPS:
+                found[Argument(self._argument_count, "input"), 0] = None
+            elif op_type not in _SHAPE_OPS:
+                waiting += reversed(inputs)
+        return list(found)
+
+    def _producer(self, tensor: Any, key: int) -> tuple[str, Sequence[Any]]:
+        if not tf.is_symbolic_tensor(tensor):
+            op = self._producers.get(key)
+            return (op.type, op.inputs) if op else ("", ())
+        op = tensor.op
+        if op.type == "Placeholder":
+            return "", self._outside(tensor)
+        bodies = [
+            self._inner_graphs.get(op.get_attr(name).name) for name in _BODY_ATTRS.get(op.type, ())
+        ]
+        inside = [
+            body.outputs[tensor.value_index]
+            for body in bodies
+            if body is not None and tensor.value_index < len(body.outputs)
+        ]
+        return op.type, inside if inside and len(inside) == len(bodies) else [*inside, *op.inputs]
+
+    def _outside(self, placeholder: Any) -> list[Any]:
+        """What a loop or branch body's placeholder stands for."""
+        graph = placeholder.graph
+        if graph.name not in self._inner_graphs:
+            return []
+        captured = [outer for outer, inner in graph.captures if inner is placeholder]
+        if captured:
+            return captured
+        position = next((at for at, one in enumerate(graph.inputs) if one is placeholder), None)
+        return [
+            op.inputs[position]
+            for op in graph.outer_graph.get_operations()
+            if position is not None
+            and "body" in _BODY_ATTRS.get(op.type, ())
+            and op.get_attr("body").name.startswith(graph.name)
+        ]

@@ -1,0 +1,271 @@
+"""Every use of Keras' private parts, for Keras 3 and for tf-keras. Imports no back end."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from typing import Any
+
+Target = tuple[str, Any, str]
+"""A hook's name, and the object and attribute that it stands in for."""
+
+
+def callback_base() -> type:
+    legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
+    try:
+        keras = import_module("tf_keras" if legacy else "keras")
+    except ImportError as error:
+        raise ImportError(
+            "Recording needs Keras and TensorFlow: pip install 'tb-layerlens[tensorflow]'. "
+            "Reading, viewing and Writer work without them."
+        ) from error
+
+    class Base(keras.callbacks.Callback):  # type: ignore[name-defined]
+        # tf-keras asks these of every callback, also of one that derives from Keras 3's.
+        _supports_tf_logs = True
+
+        def _implements_train_batch_hooks(self) -> bool:
+            return True
+
+        def _implements_test_batch_hooks(self) -> bool:
+            return False
+
+        _implements_predict_batch_hooks = _implements_test_batch_hooks
+
+    return Base
+
+
+def _loaded() -> list[Any]:
+    return [module for name in ("keras", "tf_keras") if (module := sys.modules.get(name))]
+
+
+def _classes(*paths: str) -> tuple[type, ...]:
+    return _classes_in(tuple(_loaded()), paths)
+
+
+@functools.cache
+def _classes_in(modules: tuple[Any, ...], paths: tuple[str, ...]) -> tuple[type, ...]:
+    found = []
+    for module in modules:
+        for path in paths:
+            with contextlib.suppress(AttributeError):
+                found.append(functools.reduce(getattr, path.split("."), module))
+    return tuple(found)
+
+
+def targets() -> list[Target]:
+    found: list[Target] = []
+    for layer in _classes("layers.Layer"):
+        found += [("layer_call", layer, "__call__"), ("layer_build", layer, "_maybe_build")]
+    hooks = {
+        "scale_loss": "scale_loss",
+        "get_scaled_loss": "scale_loss",
+        "apply_gradients": "optimizer_apply",
+        "apply": "optimizer_apply",
+    }
+    for optimizer in _classes("optimizers.Optimizer", "mixed_precision.LossScaleOptimizer"):
+        for owner in (*optimizer.__mro__, *optimizer.__subclasses__()):
+            if owner.__module__.startswith(("keras.", "tf_keras.")):
+                found += [
+                    (hook, owner, name) for name, hook in hooks.items() if name in vars(owner)
+                ]
+    return list(dict.fromkeys(found))
+
+
+def backend_of(model: Any) -> str:
+    return "tensorflow" if _is_legacy(model) else str(sys.modules["keras"].backend.backend())
+
+
+def _is_legacy(model: Any) -> bool:
+    return hasattr(model, "_steps_per_execution")
+
+
+def is_layer(thing: object) -> bool:
+    """tf-keras makes layers of metrics too."""
+    return isinstance(thing, _classes("layers.Layer")) and not isinstance(
+        thing, _classes("metrics.Metric", "layers.InputLayer")
+    )
+
+
+def is_model(layer: object) -> bool:
+    return isinstance(layer, _classes("Model"))
+
+
+def is_recurrent(layer: object) -> bool:
+    return isinstance(layer, _classes("layers.RNN"))
+
+
+def inner_layers(layer: Any) -> list[Any]:
+    hidden = getattr(layer, "_functional", None)  # What a Sequential builds of its own layers.
+    inner = layer._flatten_layers(include_self=False, recursive=False)
+    return [one for one in inner if is_layer(one) and one is not hidden]
+
+
+def own_weights(layer: Any) -> tuple[list[Any], list[Any]]:
+    """Those made to be trained, frozen or not, and those that hold state."""
+    if hasattr(layer, "_trainable_variables"):
+        return list(layer._trainable_variables), list(layer._non_trainable_variables)
+    return list(layer._trainable_weights), list(layer._non_trainable_weights)
+
+
+def backing(variable: Any) -> Any:
+    """The back end's variable behind a Keras one; None while it has no value. Else `variable`."""
+    is_keras: bool = isinstance(variable, _classes("Variable"))
+    return variable._value if is_keras else variable
+
+
+def input_names(model: Any) -> list[str]:
+    """Of a functional model, in the order of its flattened inputs."""
+    inputs = getattr(getattr(model, "_functional", None) or model, "_inputs", None)
+    inputs = inputs or (model.inputs if _is_legacy(model) else None) or ()
+    return [str(one._keras_history[0].name) for one in inputs if hasattr(one, "_keras_history")]
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def logits_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_logits", None)
+
+
+def batches_seen(optimizer: Any) -> Any:
+    """The variable that counts calls of the optimizer; `iterations` is divided by accumulation."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    return backing(getattr(optimizer, "_iterations", None))
+
+
+def skips_overflows(optimizer: Any) -> bool:
+    return hasattr(optimizer, "inner_optimizer") and getattr(optimizer, "dynamic", True)
+
+
+def accumulates(optimizer: Any) -> bool:
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    return bool(getattr(optimizer, "gradient_accumulation_steps", None))
+
+
+def learning_rate(optimizer: Any) -> Any:
+    """Its variable, or its schedule. The public property of tf-keras assigns as it reads."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    return backing(getattr(optimizer, "_learning_rate", None))
+
+
+def seed_keeper(layer: Any) -> Callable[[], None] | None:
+    """What puts back a tf-keras layer's seed, which every trace of the layer advances."""
+    generator = getattr(layer, "_random_generator", None)
+    if generator is None or not hasattr(generator, "_seed"):
+        return None
+    return functools.partial(setattr, generator, "_seed", generator._seed)
+
+
+def state_of(model: Any) -> list[Any]:
+    """Every variable that calling the model and its loss could change."""
+    variables = [*model.variables, *metric_state_of(model)]
+    if not _is_legacy(model):
+        seeds = import_module("keras.src.random.seed_generator")
+        variables.append(seeds.global_seed_generator().state)
+    return [value for value in map(backing, variables) if value is not None]
+
+
+def metric_state_of(model: Any) -> list[Any]:
+    metrics = [*model.metrics, *getattr(getattr(model, "_compile_loss", None), "metrics", ())]
+    return [backing(variable) for metric in metrics for variable in metric.variables]
+
+
+def compiled_loss(model: Any, x: Any, y: Any, prediction: Any, training: bool) -> Any:
+    if _is_legacy(model):
+        return model.compute_loss(x, y, prediction)
+    return model._compute_loss(x=x, y=y, y_pred=prediction, sample_weight=None, training=training)
+
+
+def is_compiled(model: Any) -> bool:
+    return bool(model._is_compiled if _is_legacy(model) else getattr(model, "compiled", False))
+
+
+def steps_per_execution(model: Any) -> int:
+    if _is_legacy(model):
+        return 1 if model._steps_per_execution is None else int(model._steps_per_execution.numpy())
+    return int(model.steps_per_execution)
+
+
+def hands_out_batches(model: Any) -> bool:
+    """tf-keras draws each batch within the step."""
+    return not _is_legacy(model)
+
+
+def one_step_function(model: Any, iterator: Any) -> Callable[[Any], Any]:
+    """Runs one step on a batch (in tf-keras, on the iterator), whatever `steps_per_execution` is.
+
+    It stays with the train function, so that its random streams go on in a later `fit`.
+    """
+    whole = model.train_function
+    known = vars(whole).setdefault("_layerlens_one_step", {})
+    key = repr(iterator.element_spec)
+    if key not in known:
+        is_legacy = _is_legacy(model)
+        known[key] = _legacy_one_step(model) if is_legacy else _one_step(model, whole, iterator)
+    one_step: Callable[[Any], Any] = known[key]
+    return one_step
+
+
+def _one_step(model: Any, whole: Any, iterator: Any) -> Any:
+    import tensorflow as tf
+
+    @tf.autograph.experimental.do_not_convert
+    def one_step_on_data(data: Any) -> Any:
+        return whole(iter([data]))
+
+    if model.run_eagerly:
+        return one_step_on_data
+    # Keras' loop traces the step for the dataset's shapes, and other shapes can round otherwise.
+    return tf.function(one_step_on_data, input_signature=[iterator.element_spec])
+
+
+def _legacy_one_step(model: Any) -> Any:
+    names = ("_steps_per_execution", "train_function", "train_tf_function")
+    kept = {name: vars(model).get(name) for name in names}
+    try:
+        vars(model)["_steps_per_execution"] = None
+        return model.make_train_function(force=True)
+    finally:
+        vars(model).update(kept)
+
+
+def set_train_function(model: Any, function: Any) -> None:
+    vars(model)["train_function"] = function  # Past the attribute tracking, which is slow.
+
+
+@contextlib.contextmanager
+def on_callback_error(cleanup: Callable[[], None]) -> Iterator[None]:
+    """While entered, calls `cleanup` when any callback of the running `fit` raises.
+
+    Keras then skips `on_train_end`. Enter this from within a callback's method.
+    """
+    frame, callbacks = sys._getframe().f_back, None
+    while frame and callbacks is None:
+        if isinstance(caller := frame.f_locals.get("self"), _classes("callbacks.CallbackList")):
+            callbacks = caller
+        frame = frame.f_back
+
+    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return method(*args, **kwargs)
+            except BaseException:
+                cleanup()
+                raise
+
+        return call
+
+    phases = ("train_batch", "epoch", "test", "test_batch")
+    names = [f"on_{phase}_{edge}" for phase in phases for edge in ("begin", "end")]
+    names = [n for n in (*names, "on_train_end") if callbacks and n not in vars(callbacks)]
+    for name in names:
+        setattr(callbacks, name, guarded(getattr(callbacks, name)))
+    try:
+        yield
+    finally:
+        for name in names:
+            delattr(callbacks, name)

@@ -1,0 +1,99 @@
+"""The capture wing's face: runs steps and gives their records."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tb_layerlens.capture import private_keras, private_tf, structures
+from tb_layerlens.capture.assembly import Assembly
+from tb_layerlens.capture.before import read
+from tb_layerlens.capture.layout import Layout
+from tb_layerlens.capture.naming import NamedWeight
+from tb_layerlens.capture.observer import Capture, Observer
+from tb_layerlens.capture.readings import is_real
+from tb_layerlens.capture.traces import eager_document, trace_document
+from tb_layerlens.options import Options, selects
+from tb_layerlens.records.measurement import Array
+from tb_layerlens.records.names import WEIGHT, Key
+from tb_layerlens.records.step import Document, StepRecord
+from tb_layerlens.records.structure import Structure
+
+
+class Recorder:
+    """Remembers the structure across steps, and says what is new."""
+
+    def __init__(self, model: Any, options: Options) -> None:
+        self.observer = Observer(model, options)
+        self.weights: Sequence[NamedWeight] = ()
+        """All that the steps have shown, selected or not."""
+        self.structure: Structure | None = None
+        self._options = options
+        self._courses: set[tuple[str, ...]] = set()
+        self._documents: list[Document] = []
+
+    def lay_out(self, capture: Capture) -> Layout:
+        layout = Layout(capture, self.observer.names)
+        course = (*(call.name for call in layout.calls), *layout.losses)
+        if course not in self._courses:
+            self._courses.add(course)
+            new = structures.describe(layout)
+            self.structure = structures.combine(self.structure, new) if self.structure else new
+            self.weights = list(dict.fromkeys([*layout.weights, *self.weights]))
+            self.observer.unwanted = {id(w.variable) for w in self.weights if not self._wants(w)}
+            is_eager = any(len(path) == 1 for path in (*layout.call_at, *layout.loss_at))
+            if is_eager and len(self._courses) == 1:
+                self._documents.append(eager_document(capture.eager_ops, self._names_by_handle()))
+        return layout
+
+    def record(
+        self, capture: Capture, layout: Layout, step: int, returned: object, snapshot: bool
+    ) -> StepRecord:
+        options = self._options
+        examples = options.examples if snapshot and options.max_snapshot_bytes else None
+        on_device = self.observer.settings.on_device
+        assembly = Assembly(capture, layout, options.layers, on_device, examples)
+        return replace(assembly.record(step, returned), structure=self.structure)
+
+    @property
+    def has_documents(self) -> bool:
+        return bool(self._documents or self.observer.new_traces)
+
+    def take_documents(self) -> list[Document]:
+        """The graphs of the traces that have appeared since the last call."""
+        traces, self.observer.new_traces = self.observer.new_traces, []
+        documents, self._documents = self._documents, []
+        # Functions beside the step, such as a metric's, have no twin and are of no interest.
+        return documents + [
+            trace_document(trace, function, index, self._name_of)
+            for trace, function, index in traces
+            if not trace.twins or any(trace.twins.values())
+        ]
+
+    def weights_now(self) -> dict[Key, Array]:
+        values = ((w.name, read(w.variable)) for w in self.weights if self._wants(w))
+        return {Key(name, WEIGHT): private_tf.view(one) for name, one in values if is_real(one)}
+
+    def _wants(self, weight: NamedWeight) -> bool:
+        return selects(self._options.layers, weight.layer_name)
+
+    def _name_of(self, variable: Any) -> str | None:
+        weight = self.observer.names.known_weight(variable)
+        return weight.name if weight else None
+
+    def _names_by_handle(self) -> dict[int, str]:
+        return {
+            private_tf.tensor_id(part.handle): weight.name
+            for weight in self.weights
+            for part in getattr(weight.variable, "values", None) or [weight.variable]
+        }
+
+
+def counters_of(capture: Capture) -> Callable[[], dict[int, int]]:
+    """What reads how many batches the step's optimizers have seen, keyed like `Before`'s."""
+    counters = [private_keras.batches_seen(optimizer) for optimizer in capture.plan.optimizers]
+    return lambda: {id(one): int(read(one)) for one in counters if one is not None}
+
+
+def worker_of(capture: Capture) -> int:
+    strategy = capture.plan.strategy
+    return private_tf.worker_of(strategy)[0] if strategy else 0

@@ -1,0 +1,42 @@
+"""Keeps the values of a traced function's variables, to put them back later."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tb_layerlens.capture import private_tf
+from tb_layerlens.capture.readings import has_accelerator
+
+
+class Handle(NamedTuple):
+    resource: Any
+    dtype: Any
+
+    def read(self) -> Any:
+        return private_tf.read_handle(self.resource, self.dtype)
+
+
+State = list[tuple[Handle, Any]]
+
+
+def handles_among(tensors: Iterable[Any]) -> list[Handle]:
+    resources = (tensor for tensor in tensors if tensor.dtype == tf.resource)
+    return [Handle(one, dtype) for one in resources if (dtype := private_tf.variable_dtype(one))]
+
+
+def save(handles: Iterable[Handle]) -> State:
+    """On a CPU nothing is copied until a variable is assigned; accelerators' go to the host."""
+    if not has_accelerator():
+        return [(handle, handle.read()) for handle in handles]
+    return [(handle, _on_host(handle.read())) for handle in handles]
+
+
+def restore(state: State) -> None:
+    for handle, value in state:
+        tf.raw_ops.AssignVariableOp(resource=handle.resource, value=value)
+
+
+def _on_host(tensor: Any) -> Any:
+    with tf.device("CPU:0"):
+        return tf.identity(tensor)

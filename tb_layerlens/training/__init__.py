@@ -1,0 +1,1 @@
+"""What the callback and `watch` share: one training, from its first step to its last."""
