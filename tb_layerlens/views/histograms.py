@@ -22,12 +22,17 @@ _STANDOUTS = Cache(16 * 2**20)
 
 
 def histograms(data: RunData, key: Key, window: Window) -> Timeline:
-    """A column is one real step: the first with a NaN, else a spike, else the last."""
+    """A column is one real step: the first with a NaN, else a spike, else the last.
+
+    The first column prefers its first step, which shows how the tensor began.
+    """
     names = data.names(key.kind)
+    start = next((step for step in data.steps if step >= window.first), 0)
 
     def fill(steps: Sequence[int], stride: int) -> dict[str, Array]:
         if stride > 1 and steps:
-            steps = _standouts(data, key.kind, steps, stride)[:, names.index(key.name)].tolist()
+            chosen = _standouts(data, key.kind, steps, stride, start)
+            steps = chosen[:, names.index(key.name)].tolist()
         table = data.table(key.kind, _STATISTICS, [key.name], steps)
         found = [one or EMPTY_HISTOGRAMS for one in data.histograms(key.name, key.kind, steps)]
         widths = np.ldexp(1.0, np.array([min(one.exponent, 1023) for one in found], np.int32))
@@ -49,14 +54,14 @@ def histograms(data: RunData, key: Key, window: Window) -> Timeline:
     return timeline(data, window, key._asdict(), fill, rows=len(names))
 
 
-def _standouts(data: RunData, kind: str, steps: Sequence[int], stride: int) -> Array:
+def _standouts(data: RunData, kind: str, steps: Sequence[int], stride: int, start: int) -> Array:
     """Columns × names. Reading all names costs hardly more than one, and the next layer none."""
-    wanted = (data.revision, kind, steps[0], steps[-1], stride)
+    wanted = (data.revision, kind, steps[0], steps[-1], stride, start)
     chosen: Array | None = _STANDOUTS.get(wanted)
     if chosen is None:
         (peaks,), marks = evaluate(data, kind, ["abs_max"], data.names(kind), steps)
         columns = [
-            at + _standout(peaks[at : at + stride], marks[at : at + stride])
+            at + _standout(peaks[at : at + stride], marks[at : at + stride], steps[at] == start)
             for at in range(0, len(steps), stride)
         ]
         chosen = np.array(steps)[np.array(columns)]
@@ -64,12 +69,14 @@ def _standouts(data: RunData, kind: str, steps: Sequence[int], stride: int) -> A
     return chosen
 
 
-def _standout(peaks: Array, marks: Array) -> Array:
-    last: Array = len(marks) - 1 - (marks[::-1] & PRESENT).argmax(axis=0)
+def _standout(peaks: Array, marks: Array, from_start: bool) -> Array:
+    present = marks & PRESENT
+    end = present.argmax(axis=0) if from_start else len(marks) - 1 - present[::-1].argmax(axis=0)
     peaks = np.nan_to_num(peaks)
-    spiked = peaks.max(axis=0) / _SPIKE_FACTOR > np.take_along_axis(peaks, last[None], 0)[0]
+    at_ends = np.maximum(np.take_along_axis(peaks, end[None], 0)[0], peaks[-1])
+    spiked = peaks.max(axis=0) / _SPIKE_FACTOR > at_ends
     broken = marks & NON_FINITE
-    usual = np.where(spiked, peaks.argmax(axis=0), last)
+    usual = np.where(spiked, peaks.argmax(axis=0), end)
     chosen: Array = np.where(broken.any(axis=0), broken.argmax(axis=0), usual)
     return chosen
 

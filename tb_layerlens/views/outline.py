@@ -24,7 +24,14 @@ class Tensor:
 def outline(data: RunData) -> dict[str, Any]:
     classes = {layer.name: layer.class_name for layer in data.structure.layers}
     logged = {key.kind for key in data.series}
+    absent: dict[tuple[str, str], list[str]] = {}
+    for key, absence in data.absences.items():
+        absent.setdefault((key.kind, absence.message), []).append(key.name)
     return {
+        "absences": [
+            {"kind": kind, "message": message, "names": names}
+            for (kind, message), names in absent.items()
+        ],
         "layers": [{"name": name, "class_name": classes.get(name)} for name in _tensors(data)],
         "kinds": [kind for kind in KINDS if kind in logged],
     }

@@ -66,13 +66,13 @@ export function Bands({
         if (y.position(one.min) > 2 || y.position(one.low) > 1.001)
           context.fillText("▼", across, height - 1);
       }
-      const reach = 0.5 / own.length;
-      const spans = own
-        .filter(isBroken)
-        .map(
-          ({ step: at }) =>
-            [(steps.position(at) - reach) * width, (steps.position(at) + reach) * width] as const,
-        );
+      const spans = own.flatMap((one, index) => {
+        const next = own[index + 1];
+        const left = steps.position(one.step) - steps.slot / 2;
+        const right =
+          steps.position(next && isBroken(next) ? next.step : one.step) + steps.slot / 2;
+        return isBroken(one) ? [[left * width, right * width] as const] : [];
+      });
       markNonFinite(context, spans, height, palette.nan);
     },
     [own, other, y, steps, palette],

@@ -34,6 +34,8 @@ export function Profile({ title, names, cells, scale, format, ratio, palette, on
       const thickness = Math.max(1, Math.min(18, row > 4 ? row - 2 : row));
       const origin = scale.position(ratio ? 1 : 0) * (width - LEAST_BAR);
       context.textBaseline = "middle";
+      context.strokeStyle = palette.muted;
+      context.lineWidth = 0.5;
       // Where rows share a pixel, those with NaN go on top.
       const order = [...cells.entries()].sort(
         ([, a], [, b]) => (a.marks & NON_FINITE) - (b.marks & NON_FINITE),
@@ -49,6 +51,8 @@ export function Profile({ title, names, cells, scale, format, ratio, palette, on
         context.fillStyle = broken ? palette.nan : cssColor(scale.ramp(position));
         context.fillRect(left, middle - thickness / 2, length, thickness);
         if (row < LEAST_ROW_FOR_NUMBERS) continue;
+        // A bar can have nearly the colour of the page.
+        context.strokeRect(left, middle - thickness / 2, length, thickness);
         const text = Number.isNaN(value) ? "NaN" : format(value);
         const room = context.measureText(text).width + 8;
         const inside = left + length + room > width && left < room;

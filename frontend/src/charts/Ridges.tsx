@@ -8,9 +8,18 @@ import { apartFacts, closest, type HistoryProps, isBroken, valueTitle } from "./
 import { type Point, strokeLine, trace } from "./lines";
 import { Overlay, Plot, type PlotProps } from "./Plot";
 
-const CELLS = 56;
+const CELLS = 48;
+const MOST_COMPARED_RIDGES = 12;
 /** A ridge's height, as a share of the chart's. */
-const RISE = 0.22;
+const RISE = 0.18;
+
+/** Two runs' ridges show through each other only if they are few. NaNs and spikes stay. */
+function thinned(all: Distribution[]): Distribution[] {
+  const every = Math.ceil(all.length / MOST_COMPARED_RIDGES);
+  const [low, high] = usualRange(all);
+  const standsOut = (one: Distribution) => isBroken(one) || one.low < low || one.high > high;
+  return all.filter((one, at) => (all.length - 1 - at) % every === 0 || standsOut(one));
+}
 
 export function Ridges({
   own,
@@ -39,6 +48,15 @@ export function Ridges({
     [steps],
   );
 
+  const ridges = useMemo(() => {
+    const inSight = other.filter((one) => Math.abs(steps.position(one.step) - 0.5) < 0.5);
+    const all = [
+      ...thinned(inSight).map((one) => ({ one, color: palette.second })),
+      ...(other.length > 0 ? thinned(own) : own).map((one) => ({ one, color: palette.first })),
+    ];
+    return all.sort((a, b) => a.one.step - b.one.step);
+  }, [own, other, steps, palette]);
+
   const paint = useCallback<PlotProps["paint"]>(
     (context, width, height) => {
       const outline = (one: Distribution): Point[] => {
@@ -52,62 +70,35 @@ export function Ridges({
         return [[0, base * height], ...tops, [width, base * height]];
       };
       context.textAlign = "center";
-      for (const one of own) {
+      for (const { one, color } of ridges) {
         const points = outline(one);
         context.beginPath();
         trace(context, points);
-        context.fillStyle = palette.page;
-        context.fill();
-        context.globalAlpha = 0.45 + 0.5 * steps.position(one.step);
-        context.fillStyle = palette.first;
+        if (other.length === 0) {
+          context.fillStyle = palette.page;
+          context.fill();
+        }
+        context.globalAlpha = other.length > 0 ? 0.45 : 0.45 + 0.5 * steps.position(one.step);
+        context.fillStyle = color;
         context.fill();
         context.globalAlpha = 1;
-        strokeLine(context, points.slice(1, -1), palette.page, 0.75);
+        strokeLine(context, points.slice(1, -1), palette.page, other.length > 0 ? 0.3 : 0.75);
         const base = baseline(one.step) * height;
         if (one.zeros > 0 && !magnitude) {
           const at = Math.min(width - 1, Math.max(1, x.position(0) * width));
-          const top = base - (one.zeros / one.total) * RISE * height;
-          strokeLine(
-            context,
-            [
-              [at, base],
-              [at, top],
-            ],
-            palette.muted,
-            2,
-          );
+          const rise = (one.zeros / one.total) * RISE * height;
+          context.fillStyle = palette.muted;
+          context.fillRect(at - 1, base - rise, 2, rise);
         }
         // An arrowhead says that this step reaches far beyond the edge.
         context.fillStyle = palette.muted;
         if (x.position(one.high) > 1.001) context.fillText("▸", width - 3, base + 3);
         if (x.position(one.low) < -0.001) context.fillText("◂", 3, base + 3);
-        if (isBroken(one))
-          strokeLine(
-            context,
-            [
-              [0, base],
-              [width, base],
-            ],
-            palette.nan,
-            2,
-          );
-      }
-      context.globalAlpha = 0.7;
-      for (const one of other.filter((one) => Math.abs(steps.position(one.step) - 0.5) < 0.5)) {
-        // Its flat tails would rule lines all across the first run.
-        const points = outline(one);
-        const flat = (at: number) =>
-          (points[at]?.[1] ?? Number.POSITIVE_INFINITY) > baseline(one.step) * height - 0.5;
-        const raised = points.map(
-          ([across, down], at): Point => [
-            across,
-            flat(at - 1) && flat(at) && flat(at + 1) ? Number.NaN : down,
-          ],
-        );
-        strokeLine(context, raised, palette.second, 0.75);
+        context.fillStyle = palette.nan;
+        if (isBroken(one)) context.fillRect(0, base - 1, width, 2);
       }
     },
-    [own, other, x, steps, palette],
+    [ridges, x, steps, palette],
   );
 
   const ridgeAt = (down: number) => closest(own, (one) => baseline(one.step) - down);

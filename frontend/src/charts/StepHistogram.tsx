@@ -45,12 +45,15 @@ export function StepHistogram({ own, other, magnitude, palette, ...plot }: Props
       for (const { left, right, top } of bars(own)) {
         context.fillRect(left, top, right - left - (right - left > 4 ? 1 : 0), height - top);
       }
-      if (own.zeros > 0 && !magnitude) {
-        const rise = Math.max(1.5, (own.zeros / own.total) * height);
-        context.fillStyle = palette.muted;
-        context.fillRect(clamp(x.position(0)) * (width - 3), height - rise, 3, rise);
-      }
+      const stem = (one: Distribution, color: string, shift: number) => {
+        if (one.zeros === 0 || magnitude) return;
+        const rise = Math.max(1.5, (one.zeros / one.total) * height);
+        context.fillStyle = color;
+        context.fillRect(clamp(x.position(0)) * (width - 6) + shift, height - rise, 3, rise);
+      };
+      stem(own, palette.muted, 0);
       if (!other) return;
+      stem(other, palette.second, 3);
       const outline = bars(other).flatMap(({ left, right, top }): Point[] => [
         [left, top],
         [right, top],

@@ -40,4 +40,6 @@ test("logged steps are evenly spaced, whatever their gaps", () => {
 test("steps are labelled at round numbers", () => {
   const axis = stepAxis(Array.from({ length: 200 }, (_, step) => step));
   assert.deepEqual(labels(axis, 5), ["0", "50", "100", "150"]);
+  assert.deepEqual(labels(axis, 14).slice(0, 6), ["0", "20", "40", "60", "80", "100"]);
+  assert.deepEqual(labels(stepAxis([47, 141, 235]), 5), ["47", "141", "235"]);
 });

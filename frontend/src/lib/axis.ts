@@ -25,10 +25,14 @@ interface ValueOptions {
   format?: (value: number) => string;
 }
 
-function roundNumbers(low: number, high: number, count: number): number[] {
-  const rough = high / count - low / count;
+/** One, two or five times a power of ten, and not much under `rough`. */
+function roundGap(rough: number): number {
   const decade = 10 ** Math.floor(Math.log10(rough));
-  const gap = decade * ([1, 2, 5].find((factor) => factor * decade >= rough * 0.8) ?? 10);
+  return decade * ([1, 2, 5].find((factor) => factor * decade >= rough * 0.8) ?? 10);
+}
+
+function roundNumbers(low: number, high: number, count: number): number[] {
+  const gap = roundGap(high / count - low / count);
   const first = Math.ceil(low / gap);
   const length = Math.min(2 * count, Math.floor(high / gap) - first + 1);
   return Array.from({ length }, (_, index) => (first + index) * gap);
@@ -108,22 +112,26 @@ export function stepAxis(steps: ArrayLike<number>): StepAxis {
     if (above === undefined) return step > below ? 1 + slot : 1 - slot / 2;
     return (index + 0.5 + (step - below) / (above - below)) * slot;
   };
-  let roundestFirst: number[] | undefined;
+  /** Whether a step is as round as labels `1 / count` apart can be around it. */
+  const isRound = (step: number, index: number, count: number) => {
+    const reach = Math.ceil(steps.length / count / 2);
+    const [from, to] = [Math.max(0, index - reach), Math.min(steps.length - 1, index + reach)];
+    const perSlot = ((steps[to] as number) - (steps[from] as number)) / (to - from);
+    return step % Math.max(1, roundGap((perSlot * steps.length) / count)) === 0;
+  };
   return {
     slot,
     position,
-    stepAt: (at) => steps[Math.min(steps.length - 1, Math.max(0, Math.floor(at / slot)))] ?? 0,
+    stepAt: (at) => steps[slotAt(at, steps.length)] ?? 0,
     ticks(count) {
-      roundestFirst ??= Array.from(steps, (step) => [step, roundness(step)] as const)
-        .sort((a, b) => b[1] - a[1])
-        .map(([step]) => step);
+      const all = Array.from(steps);
+      const round = all.filter((step, index) => isRound(step, index, count));
+      const candidates = round.length >= Math.max(2, count / 4) ? round : all;
       const chosen: number[] = [];
-      for (const step of roundestFirst) {
-        const at = position(step);
-        if (chosen.some((other) => Math.abs(position(other) - at) < 1 / count)) continue;
-        // Beside 100 and 150, a label of 190 would only be noise.
-        const gap = Math.min(...chosen.map((other) => Math.abs(other - step)));
-        if (chosen.length < count / 3 || roundness(step) * 3 >= gap) chosen.push(step);
+      for (const step of candidates.sort((a, b) => roundness(b) - roundness(a))) {
+        const isClear = (other: number) =>
+          Math.abs(position(other) - position(step)) >= 0.75 / count;
+        if (chosen.every(isClear)) chosen.push(step);
       }
       return chosen
         .sort((a, b) => a - b)

@@ -1,10 +1,12 @@
+import { Fragment } from "preact";
 import { useQuery } from "../../api/query";
 import type { LayerInfo, LoggedTensor } from "../../api/types";
 import { Empty, Notice, Segmented } from "../../charts/controls";
 import { formatShape } from "../../lib/format";
+import { otherRun } from "../../state/compare";
 import { findingsByLayer } from "../../state/health";
 import { shownLayer } from "../../state/layers";
-import { openRun, outline, outlineRevision } from "../../state/run";
+import { openRun, outline, outlineRevision, run } from "../../state/run";
 import { select } from "../../state/selection";
 import { FindingCard } from "../Findings";
 import { MetricSelect } from "../MetricPicker";
@@ -67,8 +69,41 @@ function ChartOptions() {
         onChange={pickAxis}
       />
       {chart.value === "curve" && <MetricSelect />}
+      <Legend />
       <ZoomReset />
     </div>
+  );
+}
+
+const tint = (percent: number) => `color-mix(in srgb, var(--first) ${percent}%, transparent)`;
+const BANDS = [
+  ["min to max", tint(22)],
+  ["5–95%", tint(39)],
+  ["25–75%", tint(53)],
+  ["median", tint(100)],
+];
+
+function Legend() {
+  const entries = [
+    ...(chart.value === "bands" ? BANDS : []),
+    ...(otherRun.value
+      ? [
+          [run.value, "var(--first)"],
+          [otherRun.value, "var(--second)"],
+        ]
+      : []),
+    ...(magnitude.value ? [] : [["exact zeros", "var(--muted)"]]),
+    ["NaN or ∞", "var(--nan)"],
+  ];
+  return (
+    <span class="legend">
+      {entries.map(([label, color]) => (
+        <Fragment key={label}>
+          <span class="swatch" style={{ background: color }} />
+          {label}
+        </Fragment>
+      ))}
+    </span>
   );
 }
 

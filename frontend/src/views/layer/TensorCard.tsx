@@ -111,7 +111,10 @@ function AtStep({ tensor }: OfTensor) {
   return (
     <div aria-busy={query.loading}>
       <div class="layer-card-title">
-        <span class="muted">At step {formatCount(own.step)}</span>
+        <span class="muted">
+          At step {formatCount(own.step)}
+          {!transport.live && own.step !== step.value && ", the closest in this report"}
+        </span>
         {describeFlags(own.flags).map(({ label, meaning }) => (
           <span key={label} class="chip note" title={meaning}>
             {label}

@@ -1,6 +1,8 @@
 import { ColorLegend } from "../../charts/ColorLegend";
 import { Notice } from "../../charts/controls";
-import { colored, heatmap, profile } from "../../state/health";
+import { plural } from "../../lib/format";
+import { colored, heatmap, kind, profile } from "../../state/health";
+import { outline } from "../../state/run";
 import { Findings } from "../Findings";
 import { MetricPicker } from "../MetricPicker";
 import { ZoomReset } from "../overSteps";
@@ -28,10 +30,28 @@ export function OverviewView() {
         <ZoomReset />
       </div>
       <Notice>{heatmap.value.error ?? profile.value.error}</Notice>
+      <Absences />
       <div class="overview-charts">
         {shown && <MetricMap {...shown} gutter={gutter} />}
         <TrainingCurve gutter={gutter} />
       </div>
+    </div>
+  );
+}
+
+/** The tensors that the heatmap lacks, by the reason for it. */
+function Absences() {
+  const absences = outline.value.data?.absences.filter((one) => one.kind === kind.value) ?? [];
+  return (
+    <div class="overview-absences muted">
+      {absences.map(({ message, names }) => (
+        <details key={message}>
+          <summary>
+            {names.length === 1 ? names[0] : plural(names.length, "tensor")} — {message}
+          </summary>
+          <code>{names.join(", ")}</code>
+        </details>
+      ))}
     </div>
   );
 }
