@@ -3,6 +3,8 @@
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -40,9 +42,21 @@ def server(tensorboard, logs):
     return tensorboard(None, spec, "--load_fast=false", "--path_prefix=/some/prefix")
 
 
-def test_inside_a_notebook_frame_of_another_origin(server, new_page):
+@pytest.fixture
+def notebook(server, tmp_path):
+    """The address of a page on another port that frames TensorBoard, as Jupyter does."""
+    frame = f'<iframe src="{server.link(view="layer")}" width=1200 height=800></iframe>'
+    (tmp_path / "index.html").write_text(frame)
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as host:
+        threading.Thread(target=host.serve_forever).start()
+        yield f"http://127.0.0.1:{host.server_port}/"
+        host.shutdown()
+
+
+def test_inside_a_notebook_frame_of_another_origin(notebook, new_page):
     page = new_page(dark=True)
-    page.set_content(f'<iframe src="{server.link(view="layer")}" width=1200 height=800></iframe>')
+    page.goto(notebook)
     tab = page.frame_locator("iframe").frame_locator(TAB)
     expect(tab.get_by_label("Run", exact=True)).to_have_value("good/digits")
     expect(tab.get_by_role("img", name="Histograms over time").first).to_be_visible()
@@ -101,7 +115,7 @@ def test_the_report_shows_everything_from_one_file(logs, tmp_path, new_page, cap
     names_stay_text(page)
     expect(page.get_by_role("img", name="Units by step")).to_be_visible()
     page.get_by_role("button", name="graph", exact=True).click()
-    expect(page.locator("main svg").get_by_text("__proto__").first).to_be_visible()
+    expect(page.locator("main").get_by_role("button", name=MARKUP, exact=True)).to_be_visible()
     expect(page.get_by_role("alert")).to_have_count(0)
     expect(page.get_by_role("button", name="tensors")).to_have_count(0)
     page.get_by_label("Run", exact=True).select_option("newer")

@@ -20,7 +20,7 @@ def log(writer, steps, size=1.0):
     for step in steps:
         for name in NAMES:
             odd = ODD.get((name, step), size)
-            writer.add(name, "activation", [[odd, 0.0, -odd]], step, snapshot=False)
+            writer.add(name, "activation", [[odd, np.fmin(odd, size)]], step, snapshot=False)
     writer.flush()
 
 

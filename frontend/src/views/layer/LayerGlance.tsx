@@ -25,7 +25,7 @@ function Glance({ tensor }: { tensor: LoggedTensor }) {
   return (
     <div>
       <span class="muted">{label}</span>
-      <div class="layer-histogram">
+      <div class="layer-histogram" hidden={own.total === 0}>
         <StepHistogram
           label={label}
           own={own}
