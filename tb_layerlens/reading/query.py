@@ -20,6 +20,8 @@ B = TypeVar("B", Histograms, Units)
 
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 _BLOCK_OVERHEAD = 1_200
+# Else a pass over a run larger than the cache would push out each record before its next use.
+_MOST_CACHED_BY_A_SCAN = 48 * 2**20
 
 
 class Query(contextlib.ExitStack):
@@ -27,6 +29,7 @@ class Query(contextlib.ExitStack):
 
     _file: EventFile | None = None
     _spent = 0
+    _fetched = 0
 
     def spend(self, size: int, on: str) -> None:
         """Refuses before a small, hostile file can fill the memory."""
@@ -39,7 +42,9 @@ class Query(contextlib.ExitStack):
     def scalars(self, place: Place) -> Scalars | None:
         scalars: Scalars | None = DECODED.get(place.key)
         if scalars is None and (scalars := self.read(place, _scalars)):
-            DECODED.put(place.key, scalars, scalars.memory)
+            self._fetched += scalars.memory
+            if self._fetched <= _MOST_CACHED_BY_A_SCAN:
+                DECODED.put(place.key, scalars, scalars.memory)
         return scalars
 
     def document(self, place: Place, parse: Callable[[dict[str, Any]], T]) -> T | None:

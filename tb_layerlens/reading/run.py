@@ -124,6 +124,10 @@ def runs(root: storage.PathLike) -> dict[str, Run]:
     """
     location = storage.locate(root)
     if not storage.is_remote(location) and not os.path.isdir(location):
+        if os.path.exists(location):
+            raise NotADirectoryError(
+                f"{os.fspath(root)!r} is a file. Pass the log directory; unpack an archive first."
+            )
         raise FileNotFoundError(f"There is no folder {os.fspath(root)!r}.")
     return {name: Run(folder) for name, folder in find_runs(location).items()}
 
@@ -138,20 +142,25 @@ def read(log_dir: storage.PathLike, attempt: int | None = None) -> Run:
         log_dir: The folder that was logged to, or one with only that run under it.
         attempt: An index into `run.attempts`; by default the newest.
     """
-    found = runs(log_dir)
-    if not found:
-        raise LayerLensError(
-            f"There are no LayerLens logs in {os.fspath(log_dir)!r}. "
-            "Pass the folder that was given to LayerLens, watch or Writer."
-        )
+    found = some_runs(log_dir, attempt)
     if len(found) > 1 and "." not in found:
         raise LayerLensError(
             f"{os.fspath(log_dir)!r} holds several runs: {listing(list(found), 30)}. "
             "Pass one of these folders, or use runs()."
         )
-    run = Run((found.get(".") or next(iter(found.values())))._location, attempt)
+    run = found.get(".") or next(iter(found.values()))
     data_of(run)  # So that it is read now, and errors are raised here.
     return run
+
+
+def some_runs(root: storage.PathLike, attempt: int | None = None) -> dict[str, Run]:
+    """As `runs`, but finding none is an error."""
+    if found := runs(root):
+        return {name: Run(run._location, attempt) for name, run in found.items()}
+    raise LayerLensError(
+        f"There are no LayerLens logs in {os.fspath(root)!r}. "
+        "Pass the folder that was given to LayerLens, watch or Writer, or one above it."
+    )
 
 
 def data_of(run: Run) -> RunData:

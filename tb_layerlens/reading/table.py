@@ -53,10 +53,13 @@ def build_table(
             else:
                 rows.fill(parts, values, present, at)
     if "norm" in wanted:
-        finite = values["count"] - values["nan"] - values["inf"]
-        with np.errstate(all="ignore"):
-            norm = np.sqrt(finite) * np.hypot(values["mean"], values["std"])
-        values["norm"] = np.where(finite == 0, 0.0, norm)
+        finite = values["count"] - values["nan"]
+        finite -= values["inf"]
+        with np.errstate(all="ignore"):  # In place: these can be large.
+            norm = np.hypot(values["mean"], values["std"])
+            norm *= np.sqrt(finite, out=finite)
+        norm[finite == 0] = 0.0
+        values["norm"] = norm
     columns_by_name = {column: values[column].T for column in wanted}
     return Table(names, np.asarray(steps, np.int64), present.T, columns_by_name)
 

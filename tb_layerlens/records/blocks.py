@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from tb_layerlens.records.binning import LOWEST_OCTAVE
-from tb_layerlens.records.columns import pack_columns, unpack_columns
+from tb_layerlens.records.columns import Columns, pack_columns
 from tb_layerlens.records.documents import inflate
 from tb_layerlens.records.format import MAX_SERIES, DamagedError
 from tb_layerlens.records.framing import Source, checksum
@@ -118,7 +118,7 @@ def _read(
         block = _block(source, record, series // _SERIES_PER_BLOCK)
         if block is None:
             return None
-        columns = unpack_columns(inflate(block, _MAX_BLOCK_BYTES))
+        columns = Columns(inflate(block, _MAX_BLOCK_BYTES))
         ids = columns["id"].tolist()
         return at_row(columns, ids.index(series)) if series in ids else None
     except (struct.error, LookupError, TypeError, ValueError, OverflowError) as error:

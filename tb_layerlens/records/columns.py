@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -18,6 +18,8 @@ _SIZE = struct.Struct("<H")
 _ENTRY = struct.Struct("<cIB")
 _MAX_DIRECTORY_BYTES = 2_048
 
+_Place = tuple[np.dtype[np.generic], int, int]
+
 
 def pack_columns(columns: Mapping[str, Array]) -> bytes:
     directory, data = [], []
@@ -29,26 +31,45 @@ def pack_columns(columns: Mapping[str, Array]) -> bytes:
     return b"".join([_SIZE.pack(len(head)), head, *data])
 
 
-def unpack_columns(payload: bytes) -> dict[str, Array]:
-    """Views into `payload`, in the types they were stored in."""
-    try:
-        head = payload[_SIZE.size : _SIZE.size + _SIZE.unpack_from(payload)[0]]
-        if len(head) > _MAX_DIRECTORY_BYTES:
-            raise ValueError("too many columns")
-        return {name: np.frombuffer(payload, *place) for name, place in _directory(head).items()}
-    except (struct.error, KeyError, ValueError) as error:
-        raise DamagedError("its columns do not fit it") from error
+class Columns(Mapping[str, Array]):
+    """Views into a payload, in the types they were stored in. A query uses few, so they are lazy."""
+
+    def __init__(self, payload: bytes) -> None:
+        try:
+            self.directory = payload[_SIZE.size : _SIZE.size + _SIZE.unpack_from(payload)[0]]
+            self._places, size = _parse_directory(self.directory)
+        except (struct.error, KeyError, ValueError) as error:
+            raise DamagedError("its list of columns cannot be read") from error
+        if size > len(payload):
+            raise DamagedError("its columns do not fit it")
+        self._payload = payload
+
+    def __getitem__(self, name: str) -> Array:
+        return np.frombuffer(self._payload, *self._places[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+def layout(directory: bytes) -> Mapping[str, _Place]:
+    """Each column's type, length and offset."""
+    return _parse_directory(directory)[0]
 
 
 @functools.lru_cache(maxsize=256)  # Most steps of a run share one directory.
-def _directory(head: bytes) -> dict[str, tuple[np.dtype[np.generic], int, int]]:
-    places, at, offset = {}, 0, _SIZE.size + len(head)
-    while at < len(head):
-        code, count, length = _ENTRY.unpack_from(head, at)
+def _parse_directory(directory: bytes) -> tuple[dict[str, _Place], int]:
+    if len(directory) > _MAX_DIRECTORY_BYTES:
+        raise ValueError("too many columns")
+    places, at, offset = {}, 0, _SIZE.size + len(directory)
+    while at < len(directory):
+        code, count, length = _ENTRY.unpack_from(directory, at)
         at += _ENTRY.size + length
-        places[head[at - length : at].decode()] = (_TYPES[code], count, offset)
+        places[directory[at - length : at].decode()] = (_TYPES[code], count, offset)
         offset += count * _TYPES[code].itemsize
-    return places
+    return places, offset
 
 
 def _narrowest(values: Array) -> bytes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tb_layerlens.records.columns import pack_columns, unpack_columns
+from tb_layerlens.records.columns import Columns, layout, pack_columns
 from tb_layerlens.records.format import MAX_SERIES, DamagedError
 from tb_layerlens.records.measurement import Array, Flag, Stats
 
@@ -15,7 +15,8 @@ COUNT_COLUMNS = ("count", "nan", "inf", "zero", "flags")
 VALUE_COLUMNS = ("min", "max", "mean", "std", "example_spread")
 COLUMNS = COUNT_COLUMNS + VALUE_COLUMNS
 
-_MAX_METRIC_NAME_BYTES = 2**20
+_METRIC_COLUMNS = ("metric_names", "metrics")
+_MAX_METRIC_ENTRIES = 2**20
 _BYTES_PER_ENTRY = 200
 
 
@@ -50,23 +51,30 @@ def pack_scalars(stats: Mapping[int, Stats], metrics: Mapping[str, float]) -> by
 
 
 def unpack_scalars(payload: bytes) -> Scalars:
-    columns = unpack_columns(payload)
-    try:
-        ids = columns["id"]
-        whole = len(ids) <= MAX_SERIES and all(len(columns[name]) == len(ids) for name in COLUMNS)
-        integral = all(columns[name].dtype.kind in "ui" for name in ("id", *COUNT_COLUMNS))
-    except KeyError as error:
-        raise DamagedError(f"it lacks the column {error}") from error
-    if not (whole and integral) or (len(ids) and not 0 <= ids.min() <= ids.max() < MAX_SERIES):
+    columns = Columns(payload)
+    if not _is_scalars(columns.directory):
         raise DamagedError("its columns do not match")
+    ids = columns["id"]
+    is_narrow = ids.dtype.char in "BH"
+    if len(ids) and not is_narrow and not 0 <= ids.min() <= ids.max() < MAX_SERIES:
+        raise DamagedError("it has an impossible id")
     try:
-        if max(columns["metric_names"].nbytes, len(columns["metrics"])) > _MAX_METRIC_NAME_BYTES:
-            raise ValueError("too many metrics")
         names = _metric_names(columns["metric_names"].tobytes())
         metrics = dict(zip(names, columns["metrics"].tolist(), strict=True))
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise DamagedError("its metrics do not match their names") from error
     return Scalars(columns, metrics, len(payload) + _BYTES_PER_ENTRY * (len(columns) + len(names)))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_scalars(directory: bytes) -> bool:
+    places = layout(directory)
+    return (
+        places.keys() >= {"id", *COLUMNS, *_METRIC_COLUMNS}
+        and all(places[name][1] == places["id"][1] <= MAX_SERIES for name in COLUMNS)
+        and all(places[name][0].kind in "ui" for name in ("id", *COUNT_COLUMNS))
+        and all(places[name][1] <= _MAX_METRIC_ENTRIES for name in _METRIC_COLUMNS)
+    )
 
 
 @functools.lru_cache(maxsize=4)

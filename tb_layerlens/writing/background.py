@@ -1,8 +1,15 @@
 """A bounded queue in front of a writing thread."""
 
+import concurrent.futures.thread  # noqa: F401  Its exit hook must be older than ours; see below.
+import contextlib
+import os
 import threading
+import warnings
+import weakref
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+from tb_layerlens.errors import LayerLensWarning
 
 T = TypeVar("T")
 
@@ -25,6 +32,7 @@ class Background(Generic[T]):
         self._running = False
         self._waiting = 0
         self._error: Exception | None = None
+        _PROCESS_OF[self] = os.getpid()
 
     def put(self, item: T, size: int) -> None:
         with self._changed:
@@ -77,3 +85,21 @@ class Background(Generic[T]):
                 self._changed.notify_all()
                 if not self._running:
                     return
+
+
+_PROCESS_OF = weakref.WeakKeyDictionary[Background[Any], int]()
+
+
+def _flush_at_exit() -> None:
+    for queue, process in list(_PROCESS_OF.items()):
+        if process == os.getpid() and queue._running:  # A fork has the queue but not its thread.
+            queue.flush()
+            if error := queue.take_error():
+                message = f"LayerLens could not write its last steps: {error}"
+                warnings.warn(message, LayerLensWarning, stacklevel=1)
+
+
+# The drivers of buckets need thread pools, which Python closes before it waits for threads or runs
+# `atexit`. Only this hook comes earlier, and without it a crash would lose the steps that led to it.
+with contextlib.suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_flush_at_exit)  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 from tb_layerlens.records.blocks import pack_histograms, pack_units, read_histograms, read_units
 from tb_layerlens.records.catalog import weave
-from tb_layerlens.records.columns import pack_columns, unpack_columns
+from tb_layerlens.records.columns import Columns, pack_columns
 from tb_layerlens.records.documents import pack_document, unpack_document
 from tb_layerlens.records.format import MAX_SERIES, MAX_STEP, DamagedError
 from tb_layerlens.records.framing import frame
@@ -67,7 +67,7 @@ def test_a_record_is_found_behind_anything(gap, noise, step, payload):
     )
 )
 def test_columns_come_back_exactly(columns):
-    found = unpack_columns(pack_columns(columns))
+    found = Columns(pack_columns(columns))
     assert list(found) == list(columns)
     for name, column in columns.items():
         np.testing.assert_equal(found[name].tolist(), column.tolist())
@@ -112,7 +112,7 @@ def test_a_config_may_hold_what_json_cannot():
 
 def test_unknown_columns_are_ignored():
     stats = measure(np.arange(4.0)).stats
-    columns = unpack_columns(pack_scalars({3: stats}, {"loss": 2.0}))
+    columns = Columns(pack_scalars({3: stats}, {"loss": 2.0}))
     record = unpack_scalars(pack_columns({"kurtosis": np.ones(5), **columns}))
     assert (record.stats(3).mean, record.metrics) == (1.5, {"loss": 2.0})
 
