@@ -1,31 +1,13 @@
 """A real TensorBoard on loopback, and real Chromium to look at it."""
 
-import json
-import os
-import re
-import shutil
-import subprocess
-import sys
-import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote, urlencode
-from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from playwright.sync_api import Frame, Page, expect, sync_playwright
+from playwright.sync_api import Frame, Page, expect
 
-REPOSITORY = Path(__file__).parents[2]
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
-PATIENCE_SECONDS = 60
-
-# Viewing must not need TensorFlow, so the server runs where importing it fails.
-WITHOUT_TENSORFLOW = """
-import sys
-sys.modules.update(tensorflow=None, keras=None, tf_keras=None)
-from tensorboard.main import run_main
-run_main()
-"""
+from tests.e2e.serving import PATIENCE_SECONDS, TAB_FRAME, chromium, serving
 
 
 def pytest_collection_modifyitems(items):
@@ -34,62 +16,18 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
-@dataclass
-class Server:
-    url: str
-    process: subprocess.Popen
-
-    def get(self, route, **params):
-        """A plugin route's answer as plain JSON; raises `HTTPError` on a refusal."""
-        query = urlencode({**params, "format": "json"}, doseq=True)
-        address = f"{self.url}data/plugin/layerlens/{route}?{query}"
-        with build_opener(ProxyHandler({})).open(address) as response:
-            return json.load(response)
-
-    def link(self, **selection):
-        parts = (f"&p.layerlens.{key}={quote(str(v), safe='')}" for key, v in selection.items())
-        return f"{self.url}#layerlens{''.join(parts)}"
-
-
 @pytest.fixture(scope="module")
-def tensorboard(tmp_path_factory):
+def tensorboard():
     """`tensorboard(logdir, *flags)` starts a `Server` that lives until the module ends."""
-    processes = []
-
-    def start(logdir, *flags, program=None, env=None, cwd=REPOSITORY):
-        console = tmp_path_factory.mktemp("tensorboard") / "console.txt"
-        program = program or [sys.executable, "-c", WITHOUT_TENSORFLOW]
-        command = [*map(str, program), "--host=127.0.0.1", "--port=0"]
-        command += [f"--logdir={logdir}"] if logdir else []
-        with console.open("w") as output:
-            process = subprocess.Popen(
-                [*command, *map(str, flags)], stdout=output, stderr=output, cwd=cwd, env=env
-            )
-        processes.append(process)
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not (found := re.search(r"at (http://127\S+) ", console.read_text())):
-            if process.poll() is not None or time.monotonic() > deadline:
-                pytest.fail(f"TensorBoard did not start:\n{console.read_text()}")
-            time.sleep(0.05)
-        return Server(found[1], process)
-
-    yield start
-    for process in processes:
-        process.terminate()
-    for process in processes:
-        process.wait()
+    with ExitStack() as servers:
+        yield lambda *arguments, **options: servers.enter_context(serving(*arguments, **options))
 
 
 @pytest.fixture(scope="module")
 def browser():
-    path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, BROWSERS)), None)
-    if path is None:
-        pytest.fail("No Chromium on PATH. Install it, or set CHROMIUM to its executable.")
     expect.set_options(timeout=PATIENCE_SECONDS * 1000 / 3)
-    with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+    with chromium() as launched:
         yield launched
-        launched.close()
 
 
 @pytest.fixture
@@ -127,7 +65,7 @@ def open_tab(new_page):
     def open_(server, dark=False, **selection):
         page = new_page(dark)
         page.goto(server.link(**selection))
-        frame = page.wait_for_selector("iframe[src*='name=layerlens']").content_frame()
+        frame = page.wait_for_selector(TAB_FRAME).content_frame()
         frame.wait_for_selector(".app")
         return Tab(page, frame)
 

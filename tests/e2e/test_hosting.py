@@ -13,11 +13,11 @@ from playwright.sync_api import expect
 import tb_layerlens as ll
 from tb_layerlens.cli import main
 from tb_layerlens.records import header
+from tests.e2e.serving import TAB_FRAME
 from tests.views.digits_runs import train
 
 MARKUP = "<img src=x onerror=document.title='taken'><\\/script><!--'\"&#"
 NAMES = (MARKUP, "__proto__", "constructor/層 a+b%20")
-TAB = "iframe[src*='name=layerlens']"
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def notebook(server, tmp_path):
 def test_inside_a_notebook_frame_of_another_origin(notebook, new_page):
     page = new_page(dark=True)
     page.goto(notebook)
-    tab = page.frame_locator("iframe").frame_locator(TAB)
+    tab = page.frame_locator("iframe").frame_locator(TAB_FRAME)
     expect(tab.get_by_label("Run", exact=True)).to_have_value("good/digits")
     expect(tab.get_by_role("img", name="Histograms over time").first).to_be_visible()
     expect(tab.locator("html")).to_have_class("dark")
@@ -97,7 +97,9 @@ def test_names_stay_text_in_the_tab(server, open_tab):
     names_stay_text(tab.frame)
     expect(tab.page).to_have_url(re.compile("layer=constructor"))
     tab.page.reload()
-    expect(tab.page.frame_locator(TAB).get_by_role("heading", level=1)).to_have_text(NAMES[-1])
+    expect(tab.page.frame_locator(TAB_FRAME).get_by_role("heading", level=1)).to_have_text(
+        NAMES[-1]
+    )
 
 
 def test_the_report_shows_everything_from_one_file(logs, tmp_path, new_page, capsys):

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 import tb_layerlens as ll
+from tests.e2e.serving import TAB_FRAME
 from tests.views.digits_runs import LAYERS, train
 
 STEPS, NAN_STEP, JOLT_STEP = 40, 25, 12
@@ -136,7 +137,7 @@ def test_a_comparison_names_the_parting_and_survives_as_a_link(server, logs, ope
 
     pasted = new_page()
     pasted.goto(tab.page.url)
-    frame = pasted.frame_locator("iframe[src*='name=layerlens']")
+    frame = pasted.frame_locator(TAB_FRAME)
     updates = frame.get_by_role("region", name="update encoder/dense_2/kernel")
     expect(updates).to_contain_text(f"At step {JOLT_STEP}")
     theirs = updates.locator("dt:text-is('std') ~ dd.other").get_attribute("title")
