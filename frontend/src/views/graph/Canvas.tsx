@@ -78,7 +78,7 @@ export function Canvas({ explorer, onPick, onEnter }: Props) {
       <svg
         class="graph-svg"
         role="application"
-        aria-label="Graph"
+        aria-label="Picture of the graph"
         tabindex={-1}
         onPointerDown={(event) => {
           drag.current = { last: [event.clientX, event.clientY], travelled: 0 };
