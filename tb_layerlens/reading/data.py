@@ -16,7 +16,7 @@ from tb_layerlens.reading.event_file import Place
 from tb_layerlens.reading.query import Query
 from tb_layerlens.reading.snapshots import Snapshot, snapshot_folder
 from tb_layerlens.reading.stream import Stream
-from tb_layerlens.reading.table import Table, build_table, stats_at
+from tb_layerlens.reading.table import Table, build_table, has_non_finite, metrics_at, stats_at
 from tb_layerlens.records import format
 from tb_layerlens.records.blocks import read_histograms, read_units
 from tb_layerlens.records.catalog import Series, weave
@@ -128,14 +128,18 @@ class RunData:
         found: dict[str, dict[int, float]] = defaultdict(dict)
         with Query() as query:
             for parts in self._scalars(self.steps if steps is None else steps):
-                for _, place in sorted(parts, key=lambda part: -part[0].worker):
-                    if record := query.scalars(place):
-                        for name, value in record.metrics.items():
-                            found[name][place.record.step] = value
+                for name, value in metrics_at(query, parts).items():
+                    found[name][parts[0][1].record.step] = value
         return {
             name: (np.array(list(values), np.int64), np.array(list(values.values())))
             for name, values in found.items()
         }
+
+    def non_finite_steps(self) -> list[int]:
+        """The steps at which any tensor or metric holds a NaN or an infinity."""
+        with Query() as query:
+            by_step = zip(self.steps, self._scalars(self.steps), strict=True)
+            return [step for step, parts in by_step if has_non_finite(query, parts)]
 
     @cached_property
     def snapshots(self) -> Mapping[int, Snapshot]:

@@ -1,5 +1,7 @@
 """Statistics of many tensors at many steps, as dense arrays."""
 
+import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +15,7 @@ from tb_layerlens.records.names import PER_EXAMPLE_KINDS, Key
 from tb_layerlens.records.scalars import COLUMNS
 
 _NORM_NEEDS = ("count", "nan", "inf", "mean", "std")
+_LOSS = re.compile(r"loss(_\d+)?")
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,32 @@ def stats_at(query: Query, key: Key, parts: Parts) -> Stats | None:
     if len(found) > 1 and key.kind in PER_EXAMPLE_KINDS:
         return merge_stats(found)
     return found[0] if found else None
+
+
+def metrics_at(query: Query, parts: Parts) -> dict[str, float]:
+    """Each worker logs its share of a loss, so those add up. The rest are the lowest worker's."""
+    by_worker: dict[int, dict[str, float]] = {}
+    for stream, place in parts:
+        if record := query.scalars(place):
+            by_worker.setdefault(stream.worker, {}).update(record.metrics)
+    metrics, *others = by_worker.values() or [{}]
+    for own in others:
+        for name, value in own.items():
+            if name not in metrics:
+                metrics[name] = value
+            elif _LOSS.fullmatch(name):
+                metrics[name] += value
+    return metrics
+
+
+def has_non_finite(query: Query, parts: Parts) -> bool:
+    return any(
+        np.count_nonzero(record.columns["nan"])
+        or np.count_nonzero(record.columns["inf"])
+        or not all(map(math.isfinite, record.metrics.values()))
+        for _, place in parts
+        if (record := query.scalars(place))
+    )
 
 
 class _Rows:

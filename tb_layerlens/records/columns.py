@@ -32,7 +32,7 @@ def pack_columns(columns: Mapping[str, Array]) -> bytes:
 
 
 class Columns(Mapping[str, Array]):
-    """Views into a payload, in the types they were stored in. A query uses few, so they are lazy."""
+    """Views into a payload, in the types they were stored in. Made only when asked for."""
 
     def __init__(self, payload: bytes) -> None:
         try:

@@ -100,6 +100,6 @@ def _flush_at_exit() -> None:
 
 
 # The drivers of buckets need thread pools, which Python closes before it waits for threads or runs
-# `atexit`. Only this hook comes earlier, and without it a crash would lose the steps that led to it.
+# `atexit`. Only this hook comes earlier. Without it a crash would lose the steps before it.
 with contextlib.suppress(AttributeError, RuntimeError):
     threading._register_atexit(_flush_at_exit)  # type: ignore[attr-defined]

@@ -130,16 +130,29 @@ def test_workers_pool_their_examples_but_not_their_weights(tmp_path):
             (Series("w", "weight", "w", (2,), "float64"), measure(np.ones(2))),
             (Series("a", "activation", "a", (None, 3), "float64"), measure(batch, unit_axis=-1)),
         ]
-        records = [StepRecord(0, measured[:: 1 if worker else -1], {"loss": worker + 0.5})]
+        metrics = {"loss": worker + 0.5, "loss_1": 1.0, "loss_scale": 8.0 + worker}
+        records = [StepRecord(0, measured[:: 1 if worker else -1], metrics)]
         log_records(tmp_path, records, start=0, worker=worker)
     run, whole = ll.read(tmp_path), np.concatenate(batches)
     assert [attempt.workers for attempt in run.attempts] == [3]
-    assert (run.stats("w", "weight", 0).count, run.metrics(0)) == (2, {"loss": 0.5})
+    assert run.stats("w", "weight", 0).count == 2
+    assert run.metrics(0) == {"loss": 4.5, "loss_1": 3.0, "loss_scale": 8.0}
     assert_exact(run.stats("a", "activation", 0), whole)
     assert_counts(run.histogram("a", "activation", 0), whole.ravel())
     table = data_of(run).table("activation", COLUMNS)
     expected = vars(run.stats("a", "activation", 0)) | {"flags": 0}
     assert {column: table[column].item() for column in COLUMNS} == pytest.approx(expected)
+
+
+def test_non_finite_steps(tmp_path):
+    series = Series("w", "weight", "w", (1,), "float64")
+    cases = [(1, 1), (np.nan, 1), (-np.inf, 1), (0, 1), (1, np.nan)]
+    records = [
+        StepRecord(step, [(series, measure(np.array([value], float)))], {"loss": loss})
+        for step, (value, loss) in enumerate(cases)
+    ]
+    log_records(tmp_path, records)
+    assert data_of(ll.read(tmp_path)).non_finite_steps() == [1, 2, 4]
 
 
 def test_a_newer_format_asks_for_an_upgrade_and_breaks_no_other_run(tmp_path):
