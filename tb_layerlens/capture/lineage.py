@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tb_layerlens.capture.connectivity import branch_graphs, declared_sources
 from tb_layerlens.capture.notes import (
     CallNote,
     InputNote,
@@ -28,6 +29,9 @@ _BODY_ATTRS = {
     "While": ("body",),
     "StatelessWhile": ("body",),
 }
+
+_Mark = tuple[int, Source]
+"""A note that gave a tensor out (−1 for an argument), and the tensor as that note's output."""
 
 
 class EagerOp(NamedTuple):
@@ -79,13 +83,13 @@ def find_flows(
     into = {}
     for index, note in enumerate(notes):
         if isinstance(note, CallNote) and note.is_leaf:
-            found = lineage.sources((one.tensor for one in note.inputs), note.began)
+            found = lineage.sources((one.tensor for one in note.inputs), note.began, reader=note)
             # Through its outputs too: a call may use tensors that were no arguments, or hold taps.
             given = {_key(one.tensor) for one in note.inputs}
             found += lineage.sources((one.tensor for one in note.outputs), index, given)
             into[index] = [list(dict.fromkeys(found))]
         elif isinstance(note, LossNote):
-            into[index] = [lineage.sources(note.targets, index, of_loss=True)]
+            into[index] = [lineage.sources(note.targets, index, reader=note)]
         elif isinstance(note, NestedNote):
             into[index] = [lineage.sources([one], index) for one in note.arguments]
         elif isinstance(note, InputNote):
@@ -105,9 +109,10 @@ class _Lineage:
     def __init__(
         self, notes: Sequence[Note], arguments: Sequence[tuple[str, Any]], ops: Sequence[EagerOp]
     ) -> None:
-        self._producers = {output[0]: op for op in ops for output in op.outputs}
+        self._notes = notes
+        self._producers = {out[0]: (op, at) for op in ops for at, out in enumerate(op.outputs)}
         # A layer may return its input as it is, so one tensor can have several marks in turn.
-        self._marks: dict[int, list[tuple[int, Source]]] = defaultdict(list)
+        self._marks: dict[int, list[_Mark]] = defaultdict(list)
         self._inner_graphs: dict[str, Any] = {}
         self._argument_count = len(arguments)
         for position, (name, tensor) in enumerate(arguments):
@@ -139,7 +144,11 @@ class _Lineage:
         return [one.tensor for one in note.outputs]
 
     def sources(
-        self, tensors: Iterable[Any], before: int, ends: Iterable[int] = (), of_loss: bool = False
+        self,
+        tensors: Iterable[Any],
+        before: int,
+        ends: Iterable[int] = (),
+        reader: CallNote | LossNote | None = None,
     ) -> list[Source]:
         """The nearest marks upstream that were made before note `before`, stopping at `ends`."""
         found: dict[Source, None] = {}
@@ -154,26 +163,68 @@ class _Lineage:
             if key in seen:
                 continue
             seen.add(key)
-            if of_loss and key in self._logits:
+            if isinstance(reader, LossNote) and key in self._logits:
                 found[self._logits[key]] = None
                 continue
-            if marks := [source for at, source in self._marks.get(key, ()) if at < before]:
-                found[marks[-1]] = None
+            if marks := [mark for mark in self._marks.get(key, ()) if mark[0] < before]:
+                found.update((source, None) for _, source in self._meant(marks, reader))
                 continue
-            op_type, inputs = self._producer(tensor, key)
+            op_type, output, inputs = self._producer(tensor, key)
             if op_type in _BATCH_OPS:
-                found[Argument(self._argument_count, "input"), 0] = None
+                found[Argument(self._argument_count + output, "input"), 0] = None
             elif op_type not in _SHAPE_OPS:
                 waiting += reversed(inputs)
         return list(found)
 
-    def _producer(self, tensor: Any, key: int) -> tuple[str, Sequence[Any]]:
+    def _meant(self, marks: list[_Mark], reader: CallNote | LossNote | None) -> list[_Mark]:
+        """Which of the layers that handed on one tensor the reader took it from.
+
+        A functional model knows. In other code nothing does, and it is taken to be the last.
+        """
+        last = self._calls_at(marks[-1])
+        if len(marks) == 1 or reader is None or not last:
+            return marks[-1:]
+        if isinstance(reader, LossNote):
+            outputs = declared_sources(last[0].enclosing, None) or ()
+            return self._made_by(outputs, marks) or marks[-1:]
+        meant: list[_Mark] = []
+        for call in (reader, *reversed(reader.within)):
+            inside = [
+                mark
+                for mark in marks
+                if any(
+                    other.enclosing is call.enclosing and other.within == call.within
+                    for other in self._calls_at(mark)
+                )
+            ]
+            declared = declared_sources(call.enclosing, call.layer)
+            meant += inside[-1:] if declared is None else self._made_by(declared, inside)
+            if meant and not any(type(one).__name__ == "InputLayer" for one in declared or ()):
+                return meant
+            marks = [mark for mark in marks if mark not in inside]
+        return meant + marks[-1:]
+
+    def _made_by(self, layers: Iterable[Any], marks: list[_Mark]) -> list[_Mark]:
+        """For each of `layers`, the last mark that it, or a layer within it, made."""
+        made = (
+            [mark for mark in marks if any(call.layer is layer for call in self._calls_at(mark))]
+            for layer in layers
+        )
+        return [own[-1] for own in made if own]
+
+    def _calls_at(self, mark: _Mark) -> tuple[CallNote, ...]:
+        note = self._notes[mark[0]] if mark[0] >= 0 else None
+        return (*note.within, note) if isinstance(note, CallNote) else ()
+
+    def _producer(self, tensor: Any, key: int) -> tuple[str, int, Sequence[Any]]:
+        """The type of the op that made a tensor, which output that is, and what it came from."""
         if not tf.is_symbolic_tensor(tensor):
-            op = self._producers.get(key)
-            return (op.type, op.inputs) if op else ("", ())
+            ran, output = self._producers.get(key, (None, 0))
+            return (ran.type, output, ran.inputs) if ran else ("", 0, ())
         op = tensor.op
         if op.type == "Placeholder":
-            return "", self._outside(tensor)
+            return "", 0, self._outside(tensor)
+        self._inner_graphs.update((graph.name, graph) for graph in branch_graphs(op))
         bodies = [
             self._inner_graphs.get(op.get_attr(name).name) for name in _BODY_ATTRS.get(op.type, ())
         ]
@@ -182,7 +233,9 @@ class _Lineage:
             for body in bodies
             if body is not None and tensor.value_index < len(body.outputs)
         ]
-        return op.type, inside if inside and len(inside) == len(bodies) else [*inside, *op.inputs]
+        is_known = inside and len(inside) == len(bodies)
+        deciding = op.inputs[:1] if op.type.endswith("If") else ()
+        return op.type, tensor.value_index, [*inside, *(deciding if is_known else op.inputs)]
 
     def _outside(self, placeholder: Any) -> list[Any]:
         """What a loop or branch body's placeholder stands for."""

@@ -1,7 +1,8 @@
 """Describes a captured step's layers and the data flow between them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from tb_layerlens.capture.configs import config_of
 from tb_layerlens.capture.layout import Layout, NamedCall
@@ -71,11 +72,19 @@ def _call(call: NamedCall) -> Call:
     )
 
 
+class _Found(NamedTuple):
+    name: str
+    shape: Shape | None
+    input: Hashable = None
+    """For an input of the step, what tells it from others of the same name."""
+
+
 class _Graph:
     def __init__(self, layout: Layout, taken: set[str]) -> None:
         self._layout = layout
         self._taken = taken
         self._inputs: dict[str, str] = {}
+        self._read_by_layers: set[Hashable] = set()
         nodes: dict[str, Node] = {}
         edges: dict[tuple[str, str], Edge] = {}
         into_losses = []
@@ -97,8 +106,10 @@ class _Graph:
         inputs = [Node(name, "input") for name in self._inputs.values()]
         for path in into_losses:
             name = unique(layout.loss_at[path], taken)
-            for source, shape in self._into(path):
-                if source in nodes:
+            for found in self._upstream(path):
+                source, shape = found.name, found.shape
+                if found.input in self._read_by_layers or (not found.input and source in nodes):
+                    source = self._inputs[source] if found.input else source
                     edges.setdefault((source, name), Edge(source, name, shape))
             nodes[name] = Node(name, "loss")
         self.nodes = (*inputs, *nodes.values())
@@ -113,30 +124,31 @@ class _Graph:
         return plan
 
     def _into(self, path: Path) -> Iterator[tuple[str, Shape | None]]:
-        for name, shape, is_input in self._upstream(path):
-            if is_input and name not in self._inputs:
-                self._inputs[name] = unique(name, self._taken)
-            yield (self._inputs[name] if is_input else name), shape
+        for name, shape, step_input in self._upstream(path):
+            if step_input:
+                self._read_by_layers.add(step_input)
+                name = self._inputs.setdefault(name, unique(name, self._taken))
+            yield name, shape
 
-    def _upstream(self, path: Path, argument: int = 0) -> list[tuple[str, Shape | None, bool]]:
+    def _upstream(self, path: Path, argument: int = 0) -> list[_Found]:
         lists = self._plan_at(path[:-1]).flows().into[path[-1]]
         sources = lists[argument] if argument < len(lists) else ()
         return [found for source in sources for found in self._resolve(path[:-1], source)]
 
-    def _resolve(self, prefix: Path, source: Source) -> list[tuple[str, Shape | None, bool]]:
-        """Names a source within the plan at `prefix`, and says whether it is an input."""
+    def _resolve(self, prefix: Path, source: Source) -> list[_Found]:
+        """Names a source within the plan at `prefix`."""
         origin, output = source
         if isinstance(origin, Argument):
             outside = self._upstream(prefix, origin.position) if prefix else []
-            return outside or [(origin.name, None, True)]
+            return outside or [_Found(origin.name, None, (prefix, origin))]
         path = (*prefix, *origin)
         if call := self._layout.call_at.get(path):
             output = min(output, len(call.first.outputs) - 1)
-            return [(call.name, call.output_shape(output), False)]
+            return [_Found(call.name, call.output_shape(output))]
         if path in self._layout.input_at:
             entry, values = self._layout.input_at[path]
-            layers = [found for found in self._upstream(path) if not found[2]]
-            return layers or [(entry.name, values.shape(entry.shape), True)]
+            layers = [found for found in self._upstream(path) if not found.input]
+            return layers or [_Found(entry.name, values.shape(entry.shape), path)]
         if isinstance(self._plan_at(prefix).entries[path[-1]], Nested):
             results = self._plan_at(path).flows().results[output]
             return [found for inner in results for found in self._resolve(path, inner)]
