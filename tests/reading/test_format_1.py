@@ -16,20 +16,19 @@ from tests.reading.forging import HEADER, records_in
 from tests.reading.format_1 import training
 from tests.sample_runs import event_files, snapshot_files
 
-LOGS = Path(training.__file__).parent / "logs"
 STEPS, FINAL_WEIGHTS = training.by_hand()
 CLOSE = {"rel": 1e-4, "abs": 1e-6}  # The training was in float32.
 
 
 @pytest.fixture(scope="module")
 def run():
-    return ll.read(LOGS)
+    return ll.read(training.LOGS)
 
 
 def test_steps_and_attempts(run):
     assert (run.steps, run.problems) == (list(range(8)), [])
     assert [attempt.start_step for attempt in run.attempts] == [0, 5]
-    assert ll.read(LOGS, attempt=0).steps == list(range(5))
+    assert ll.read(training.LOGS, attempt=0).steps == list(range(5))
 
 
 def test_statistics_histograms_and_losses(run):

@@ -6,9 +6,11 @@
 """
 
 import sys
+from pathlib import Path
 
 import numpy as np
 
+LOGS = Path(__file__).parent / "logs"
 BATCH, RATE, STEPS, RESTART = 6, 0.1, 8, 5
 
 

@@ -1,0 +1,98 @@
+"""The package as a teammate gets it: outside the checkout, without Node or TensorFlow."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from uv import find_uv_bin
+
+from tests.e2e.views import FORMAT_1, see_every_view
+
+REPOSITORY = Path(__file__).parents[2]
+# The oldest TensorBoard needs these, though it does not say so.
+OF_ITS_TIME = ["setuptools<81", "protobuf<5"]
+USE = """
+import importlib.util, sys, tb_layerlens as ll
+assert ll.__file__.startswith(sys.prefix), ll.__file__
+assert not any(map(importlib.util.find_spec, ["tensorflow", "keras"]))
+with ll.Writer("logs/own", strict=True) as writer:
+    writer.add("dense/kernel", "weight", [[1.0, 3.0]], 0)
+run = ll.read("logs/own")
+assert run.stats("dense/kernel", "weight", 0).mean == 2
+assert run.histogram("dense/kernel", "weight", 0)[0].sum() == 2
+assert run.tensor("dense/kernel", "weight", 0).tolist() == [[1, 3]]
+assert ll.diagnose(ll.read("logs/trained")) is not None
+"""
+
+
+def call(*command, **options):
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """A repository with the files of this checkout as they are now."""
+    folder = tmp_path_factory.mktemp("clone")
+    for name in ("pyproject.toml", "setup.py", "README.md", ".gitignore"):
+        shutil.copy(REPOSITORY / name, folder)
+    shutil.copytree(REPOSITORY / "tb_layerlens", folder / "tb_layerlens")
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Everything"]):
+        call(*git, *arguments)
+    return folder
+
+
+def oldest_declared():
+    text = (REPOSITORY / "pyproject.toml").read_text()
+    declared = re.search(r"^dependencies = \[(.*?)^\]", text, re.M | re.S)[1]
+    return [f"{name}=={least}" for name, least in re.findall(r'"([\w-]+)>=([\d.]+)', declared)]
+
+
+def oldest_python():
+    """3.10 where there is one. The oldest NumPy has no build for the newest Pythons."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    for python in [shutil.which("python3.10"), *pyenv.glob("versions/3.10*/bin/python")]:
+        if python and subprocess.run([python, "-V"], capture_output=True).returncode == 0:
+            return python
+    if sys.version_info >= (3, 13):
+        pytest.skip("the oldest dependencies need Python 3.10 to 3.12")
+    return sys.executable
+
+
+@pytest.mark.parametrize("source", ["wheel, newest", "git, oldest"])
+def test_an_install_writes_reads_and_shows(clone, tmp_path, tensorboard, open_tab, source):
+    tripwires = tmp_path / "tripwires"
+    tripwires.mkdir()
+    for name in ("node", "npm", "npx"):
+        (tripwires / name).write_text("#!/bin/sh\nexit 1\n")
+        (tripwires / name).chmod(0o755)
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env["PATH"] = os.pathsep.join([str(tripwires), env["PATH"]])
+
+    uv, venv = [find_uv_bin(), "--no-python-downloads"], tmp_path / "venv"
+    programs = venv / ("Scripts" if os.name == "nt" else "bin")
+    if source == "wheel, newest":
+        python = sys.executable
+        call(*uv, "build", "--python", python, "--out-dir", tmp_path, clone, env=env)
+        wanted = list(tmp_path.glob("*.whl"))  # Built from the source archive.
+    else:
+        python = oldest_python()
+        wanted = [f"git+{clone.as_uri()}", *oldest_declared(), *OF_ITS_TIME]
+    call(*uv, "venv", "--python", python, venv, env=env)
+    call(*uv, "pip", "install", "--python", venv, *wanted, env=env)
+
+    shutil.copytree(FORMAT_1, tmp_path / "logs" / "trained")
+    outside = {"cwd": tmp_path, "env": env}
+    call(programs / "python", "-c", USE, **outside)
+    assert "own,0,dense/kernel,weight,2," in call(
+        programs / "layerlens", "export", "logs", **outside
+    )
+    call(programs / "layerlens", "report", "logs", "-o", "report.html", **outside)
+    server = tensorboard("logs", program=[programs / "tensorboard"], **outside)
+    see_every_view(open_tab, server, "trained")
