@@ -13,6 +13,7 @@ from tb_layerlens.checkpoints.entries import (
     METRIC,
     OPTIMIZER,
     OTHER,
+    ROLES,
     WEIGHT,
     Checkpoint,
     Entry,
@@ -67,7 +68,7 @@ def read_numbered(
     order = {layer.name: at for at, layer in enumerate(model.layers)}
     entries.sort(
         key=lambda entry: (
-            entry.role != WEIGHT,
+            ROLES.index(entry.role),
             order.get(entry.name.partition("/")[0], len(order)),
             natural(entry.name.rpartition("/")[0]),
         )

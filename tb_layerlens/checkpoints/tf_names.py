@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tb_layerlens.checkpoints import tf_messages
-from tb_layerlens.checkpoints.entries import METRIC, OPTIMIZER, OTHER, WEIGHT, Entry, Tensor
+from tb_layerlens.checkpoints.entries import METRIC, OPTIMIZER, OTHER, ROLES, WEIGHT, Entry, Tensor
 from tb_layerlens.checkpoints.files import File
 from tb_layerlens.checkpoints.naming import OPTIMIZERS, natural, without_model_name
 from tb_layerlens.checkpoints.tf_messages import text
@@ -81,7 +81,9 @@ def from_objects(
     entries = _tell_apart(entries, paths)
     for key in sorted(tensors.keys() - variables.keys()):
         entries.append(Entry(key, key.replace("/.ATTRIBUTES", ""), OTHER, tensors[key]))
-    return sorted(entries, key=lambda entry: (entry.role != WEIGHT, natural(entry.name)))
+    order = graph.depth_first()
+    places = {key: order.get(node, len(order)) for key, (node, _) in variables.items()}
+    return sorted(entries, key=lambda e: (ROLES.index(e.role), places.get(e.key, 0), natural(e.name)))
 
 
 class _Objects:
@@ -125,6 +127,17 @@ class _Objects:
         if node in self._metrics:
             return METRIC
         return WEIGHT if node in self.paths else OPTIMIZER
+
+    def depth_first(self) -> dict[int, int]:
+        """The place of each of the model's objects, which keeps a layer's weights together."""
+        order: dict[int, int] = {}
+        waiting = [0] if self.paths else []
+        while waiting:
+            node = waiting.pop()
+            if node in self.paths and node not in order:
+                order[node] = len(order)
+                waiting += reversed(self._children[node].values())
+        return order
 
     def _slots_of_trained(self, optimizer: int) -> dict[int, int]:
         """Keras 3 keeps each kind of slot in a list that runs parallel to the weights."""
@@ -202,7 +215,7 @@ def _tell_apart(entries: list[Entry], paths: Mapping[str, str]) -> list[Entry]:
     ]
     # Two models in one checkpoint, each with its own `dense/kernel`.
     weights = [entry for entry in entries if entry.role == WEIGHT]
-    held = {e.key: replace(e, name=f"{holder(e)}/{e.name}") for e in weights}
+    held = {e.key: replace(e, name=f"{holder(e)}/{e.name}") for e in weights if "/" in paths[e.key]}
     if shared(weights) and not shared(list(held.values())):
         return [held.get(entry.key, entry) for entry in entries]
     return entries

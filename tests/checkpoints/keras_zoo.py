@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+import tb_layerlens as ll
+
 PACKAGE, FOLDER = sys.argv[1], Path(sys.argv[2])
 keras = importlib.import_module(PACKAGE)
 layers = keras.layers
@@ -132,8 +134,6 @@ def save(name, model):
 
 
 def main():
-    import tb_layerlens as ll
-
     warnings.simplefilter("ignore")
     random = np.random.default_rng(0)
     for build in (stack, sequence, subclassed):
@@ -146,7 +146,7 @@ def main():
         np.savez(FOLDER / f"{name}.npz", **{k: v.numpy() for k, v in weights().items()})
         save(name, model)
         live = ll.compare(model, FOLDER / f"{name}.keras")
-        (FOLDER / f"{name}.live").write_text("\n".join(f"{r.name_a} {r.status}" for r in live))
+        (FOLDER / f"{name}.live").write_text("\n".join(f"{m.name} {m.status}" for m in live))
 
 
 if __name__ == "__main__":

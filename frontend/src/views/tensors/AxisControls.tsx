@@ -5,7 +5,13 @@ import { type Index, type Plane, parseIndex, sizeOf, withAxis } from "../../lib/
 import type { Summary } from "./answers";
 import type { DisplayProps } from "./display";
 
-export function AxisControls(props: DisplayProps & { onPlane(plane: Plane): void }) {
+interface AxisProps extends DisplayProps {
+  /** Further axes that are on the screen whole, and so need no slider. */
+  spread: readonly number[];
+  onPlane(plane: Plane): void;
+}
+
+export function AxisControls(props: AxisProps) {
   const { shape, axes, plane, at } = props;
   if (shape.length < 2) return null;
   const options = axes.map((label, axis) => [String(axis), label] as const);
@@ -22,7 +28,7 @@ export function AxisControls(props: DisplayProps & { onPlane(plane: Plane): void
       ))}
       {shape.map(
         (size, axis) =>
-          size > 1 &&
+          size > 1 && !props.spread.includes(axis) &&
           axis !== plane.rows &&
           axis !== plane.columns && (
             <label key={axes[axis]} class="field tensor-slider">

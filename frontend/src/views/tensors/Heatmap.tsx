@@ -15,6 +15,9 @@ import {
   regionOf,
   type Span,
 } from "../../lib/tensors/slicing";
+import { dark } from "../../state/host";
+import { ColorLegend } from "../../charts/ColorLegend";
+import { signedScale } from "../../lib/colors";
 import { useTile } from "./answers";
 import { CellFacts, type DisplayProps } from "./display";
 
@@ -22,6 +25,7 @@ const MOST_CELLS = 384;
 const LARGEST_CELL_PIXELS = 48;
 const LEAST_NAN_PIXELS = 4;
 const ZOOM = 4;
+const WIDENING = 2;
 const [GUTTER, MARGINS] = [62, 38];
 
 const shrunk = ([start, stop]: Span): Span => [start, stop, Math.ceil((stop - start) / MOST_CELLS)];
@@ -48,7 +52,7 @@ function closer([start, stop]: Span, at: number): Span {
   return [from, from + length];
 }
 
-export function Heatmap({ tensor, shape, axes, plane: given, at, scale, onPick }: DisplayProps) {
+export function Heatmap({ tensor, shape, axes, plane: given, at, scale: bulk, onPick }: DisplayProps) {
   // A vector lies across, where there is more room.
   const plane = given.columns === null ? { rows: null, columns: given.rows } : given;
   const [zoomed, setZoomed] = useState<[Span, Span] | null>(null);
@@ -66,6 +70,12 @@ export function Heatmap({ tensor, shape, axes, plane: given, at, scale, onPick }
   const region = tile?.asked ?? wanted;
   const [down, across] = [spanOf(region, plane.rows), spanOf(region, plane.columns)];
   const [x, y] = useMemo(() => [indexAxis(across), indexAxis(down)], [tile]);
+  // The largest of many values lies beyond the bulk, so a shrunk map needs a wider scale.
+  const isShrunk = down.gap * across.gap > 1;
+  const scale = useMemo(
+    () => (isShrunk ? signedScale(bulk.high * WIDENING, dark.peek()) : bulk),
+    [bulk, isShrunk],
+  );
   const paint = useCallback<PlotProps["paint"]>(
     (context) =>
       paintRaster(context, (raster) => {
@@ -105,7 +115,6 @@ export function Heatmap({ tensor, shape, axes, plane: given, at, scale, onPick }
     );
     return { box: { left, right, top, bottom }, content };
   };
-  const isShrunk = down.gap * across.gap > 1;
   const pick = (px: number, py: number) =>
     isShrunk
       ? setZoomed([closer(rows, down.at(py)), closer(columns, across.at(px))])
@@ -145,6 +154,7 @@ export function Heatmap({ tensor, shape, axes, plane: given, at, scale, onPick }
           </button>
         )}
       </div>
+      <ColorLegend scale={scale} />
     </>
   );
 }

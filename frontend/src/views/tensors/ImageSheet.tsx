@@ -56,6 +56,12 @@ function sheetOf(shape: Index, plane: Plane, at: Index) {
   return { inner, outer, region: regionOf(at, spans) };
 }
 
+/** The axes that the sheet shows from end to end. */
+export function spreadAxes(shape: Index, plane: Plane): number[] {
+  const { stop } = sheetOf(shape, plane, shape.map(() => 0)).region;
+  return [...shape.keys()].filter((axis) => stop[axis] === shape[axis]);
+}
+
 /** The first index of each part of `region` along `axis`. */
 function corners(region: Region, corner: Index, axis: number | null): Index[] {
   if (axis === null) return [corner];

@@ -18,7 +18,7 @@ import { dark } from "../../state/host";
 import { AxisControls, JumpControls } from "./AxisControls";
 import { type Summary, useAnswer } from "./answers";
 import { Heatmap } from "./Heatmap";
-import { ImageSheet } from "./ImageSheet";
+import { ImageSheet, spreadAxes } from "./ImageSheet";
 import { NumberGrid } from "./NumberGrid";
 import { distributionOf, SummaryPanel } from "./SummaryPanel";
 import { own } from "./sources";
@@ -113,7 +113,7 @@ export function TensorDetail({ item: { row, change }, source, reference }: Props
         )}
         <JumpControls shape={shape} summary={summary} onJump={showCell} />
       </div>
-      <AxisControls {...props} onPlane={setPlane} onPick={setAt} />
+      <AxisControls {...props} spread={display === "images" ? spreadAxes(shape, plane) : []} onPlane={setPlane} onPick={setAt} />
       <Notice>{error}</Notice>
       <div class="tensor-body">
         <div class="tensor-display">
@@ -126,7 +126,7 @@ export function TensorDetail({ item: { row, change }, source, reference }: Props
           ) : (
             <ImageSheet {...props} onPick={showCell} />
           )}
-          {summary && <ColorLegend scale={scale} />}
+          {summary && display !== "heatmap" && <ColorLegend scale={scale} />}
         </div>
         <aside class="tensor-summary">
           <SummaryPanel

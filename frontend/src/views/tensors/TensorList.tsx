@@ -103,7 +103,7 @@ export function TensorList({ items, selected, onPick, isRun, source, comparing }
               <bdi>{line.label}</bdi>
             </span>
           </span>
-          <span>{formatCompact(line.size)}</span>
+          <span>{formatCompact(line.size)} {line.size === 1 ? "value" : "values"}</span>
         </div>
       );
     }
@@ -115,9 +115,10 @@ export function TensorList({ items, selected, onPick, isRun, source, comparing }
     );
   };
 
+  const state = comparing ? "comparing" : items.some(({ change }) => change) ? "" : "uncompared";
   const first = Math.max(0, Math.min(Math.floor(top / LINE_PIXELS), lines.length - 1) - 10);
   return (
-    <section class={comparing ? "tensor-list comparing" : "tensor-list"} aria-label="Tensors">
+    <section class={`tensor-list ${state}`} aria-label="Tensors">
       <div class="toolbar">
         <input
           type="search"
