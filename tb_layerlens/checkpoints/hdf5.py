@@ -4,6 +4,8 @@ The file is walked once and closed. Plainly stored datasets, which is all that K
 then read as bytes at their offsets, so no handle stays open on a file that training will replace.
 """
 
+import io
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +21,8 @@ from tb_layerlens.checkpoints.files import File
 from tb_layerlens.checkpoints.tensors import Packed
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
+_HEAP_MAGIC = b"GCOL\x01"
+_HEAP_RECORD = struct.Struct("<H6xQ")  # An object's number and size; the heap's own size lies alike.
 _MOST_COMPRESSION = 1100  # A little over what deflate can reach.
 _WANTED = ("name", "layer_names", "weight_names", "model_config")
 # Each cause of failure in the HDF5 library comes through h5py as another built-in error.
@@ -58,10 +62,36 @@ def read_contents(file: File) -> Contents:
 def _opened(file: File) -> Iterator[Any]:
     with file.open() as stream:
         try:
-            with h5py.File(stream, "r") as root:
+            with h5py.File(_HeapGuard(stream, file), "r") as root:
                 yield root
         except _FAILURES as error:
             raise file.error(f"is a cut or corrupt HDF5 file ({error}).") from error
+
+
+class _HeapGuard:
+    """Checks each heap of strings before the library does, which never returns from a zeroed one."""
+
+    def __init__(self, stream: io.RawIOBase, file: File) -> None:
+        self._stream, self._file = stream, file
+        self.read, self.seek, self.tell = stream.read, stream.seek, stream.tell
+
+    def readinto(self, buffer: Any) -> int | None:
+        start = self.tell()
+        count = self._stream.readinto(buffer)
+        head = bytes(memoryview(buffer)[: _HEAP_RECORD.size])
+        if head.startswith(_HEAP_MAGIC) and len(head) == _HEAP_RECORD.size:
+            self._check(self._file.read(start, _HEAP_RECORD.unpack(head)[1]))
+        return count
+
+    def _check(self, heap: bytes) -> None:
+        at = _HEAP_RECORD.size
+        while at + _HEAP_RECORD.size <= len(heap):
+            number, size = _HEAP_RECORD.unpack_from(heap, at)
+            # Object 0 is the free space, whose size includes its header.
+            length = _HEAP_RECORD.size + size + -size % 8 if number else size
+            if not 0 < length <= len(heap) - at:
+                raise OSError("its heap of names is damaged")
+            at += length
 
 
 def _text(value: object) -> str:

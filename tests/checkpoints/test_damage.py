@@ -225,6 +225,15 @@ def test_hdf5_is_not_followed_into_other_files(tmp_path, way):
         ll.open_checkpoint(tmp_path / "model")
 
 
+def test_a_zeroed_heap_does_not_hang_the_hdf5_library(tmp_path):
+    data = bytearray(write_hdf5(tmp_path).read_bytes())
+    start = data.index(b"GCOL") + 16
+    data[start : start + 512] = bytes(512)
+    (tmp_path / "m.weights.h5").write_bytes(data)
+    with pytest.raises(ll.LayerLensError, match=r"m\.weights\.h5: is a cut or corrupt HDF5 file"):
+        ll.open_checkpoint(tmp_path)
+
+
 def test_links_in_a_ring_end(tmp_path):
     with h5py.File(write_hdf5(tmp_path), "r+") as file:
         file["layers/dense/again"], file["layers/soft"] = file["layers"], h5py.SoftLink("/layers")

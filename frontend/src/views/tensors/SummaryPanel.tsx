@@ -1,12 +1,10 @@
 /** A tensor's histogram and statistics, and how it differs from the reference. */
-import { useMemo } from "preact/hooks";
 import { type Fact, Facts } from "../../charts/Facts";
-import type { Palette } from "../../charts/Plot";
 import { StepHistogram } from "../../charts/StepHistogram";
 import type { Distribution } from "../../lib/distribution";
 import { formatCount, formatNumber, formatShape, formatShare } from "../../lib/format";
 import type { Change } from "../../lib/tensors/list";
-import { dark, token } from "../../state/host";
+import { palette } from "../../state/host";
 import type { Summary } from "./answers";
 
 const VERDICTS: Record<Change["status"], string> = {
@@ -45,10 +43,6 @@ interface Props {
 }
 
 export function SummaryPanel({ name, summary, distribution, change }: Props) {
-  const palette = useMemo(() => {
-    const names = ["first", "second", "page", "muted", "nan"];
-    return Object.fromEntries(names.map((one) => [one, token(one)])) as Palette;
-  }, [dark.value]);
   return (
     <>
       {distribution && distribution.total > 0 && (
@@ -59,7 +53,7 @@ export function SummaryPanel({ name, summary, distribution, change }: Props) {
               label="Histogram"
               own={distribution}
               magnitude={false}
-              palette={palette}
+              palette={palette.value}
               gutter={10}
             />
           </div>

@@ -1,5 +1,5 @@
 /** Which tensors are shown, and which they are compared with. */
-import { useEffect, useMemo } from "preact/hooks";
+import { useEffect, useMemo, useRef } from "preact/hooks";
 import type { Params } from "../../api/client";
 import { useQuery } from "../../api/query";
 import { reloads } from "../../state/host";
@@ -49,6 +49,18 @@ function useStops(sources: Sources | undefined, source: string | undefined) {
   return { stops: current?.stops ?? NO_STOPS, known: !!current, error: query.error, attempt };
 }
 
+/** The run picker and the other views lead here for a run's tensors, not for a checkpoint's. */
+function useLeavingForgetsCheckpoint(): void {
+  const lastShown = useRef("");
+  lastShown.current = run.value === null ? "" : own.source.value;
+  useEffect(
+    () => () => {
+      if (own.source.peek() === lastShown.current) own.source.value = "";
+    },
+    [],
+  );
+}
+
 /** The source and its step on the slider. `params` name them in a request. */
 export function useShown(sources: Sources | undefined) {
   const snapshots = sources?.runs.find(({ label }) => label === run.value);
@@ -56,13 +68,7 @@ export function useShown(sources: Sources | undefined) {
   const { stops, known, error, attempt } = useStops(sources, source);
   const numbers = stops.map((stop) => stop.step);
   useSliderSteps(useMemo(() => numbers, [numbers.join()]));
-  // Other views lead here for a run's tensor, so a checkpoint is not kept past them.
-  useEffect(
-    () => () => {
-      if (run.peek() !== null) own.source.value = "";
-    },
-    [],
-  );
+  useLeavingForgetsCheckpoint();
   const stop = stops.find((candidate) => candidate.step === step.value);
   const params = stop ? { source, attempt, step: stop.step, version: stop.version } : null;
   return { source, stops, stop, known, error, params, isRun: source === snapshots?.id };
