@@ -74,7 +74,7 @@ def find_saves(root: str, allowed: Callable[[str], bool]) -> Iterator[Save]:
         for name in main_files({name for name, entry in entries.items() if not entry.is_folder}):
             location = storage.join(folder, name)
             if allowed(location):
-                yield Save(label + name.removesuffix(".index"), location, entries[name])
+                yield Save(label + name.removesuffix(".index") or name, location, entries[name])
         for name, entry in entries.items():
             is_snapshots = name == FOLDER and label.endswith("plugins/")  # Their run shows those.
             if entry.is_folder and not name.startswith(".") and not is_snapshots:

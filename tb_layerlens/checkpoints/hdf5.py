@@ -22,7 +22,9 @@ from tb_layerlens.checkpoints.tensors import Packed
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 _HEAP_MAGIC = b"GCOL\x01"
-_HEAP_RECORD = struct.Struct("<H6xQ")  # An object's number and size; the heap's own size lies alike.
+_HEAP_RECORD = struct.Struct(
+    "<H6xQ"
+)  # An object's number and size; the heap's own size lies alike.
 _MOST_COMPRESSION = 1100  # A little over what deflate can reach.
 _WANTED = ("name", "layer_names", "weight_names", "model_config")
 # Each cause of failure in the HDF5 library comes through h5py as another built-in error.
@@ -99,7 +101,8 @@ def _text(value: object) -> str:
 
 
 def _texts(value: object) -> list[str]:
-    return [_text(item) for item in np.asarray(value, object).ravel()]
+    items = () if isinstance(value, h5py.Empty) else np.asarray(value, object).ravel()
+    return [_text(item) for item in items]
 
 
 def _tensor(file: File, path: str, dataset: Any) -> Tensor:

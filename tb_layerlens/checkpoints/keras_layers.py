@@ -5,12 +5,13 @@ name a layer only by its class or by the attribute that held it.
 """
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from tb_layerlens.checkpoints.entries import Tensor
 from tb_layerlens.checkpoints.naming import without_counter
 
 _KERNEL = ("kernel", "bias")
@@ -29,7 +30,7 @@ _WEIGHTS = {
     r"prelu": ("alpha",),
     r"spectralnormalization": ("vector_u",),
 }
-_SWITCHES = {"gamma": "scale", "beta": "center"}
+_SWITCHES = {"gamma": "scale", "beta": "center", "bias": "use_bias"}
 _ATTENTION = {
     "query_dense": "query",
     "key_dense": "key",
@@ -37,6 +38,7 @@ _ATTENTION = {
     "output_dense": "attention_output",
 }
 _CELLS = {"lstm": "lstm_cell", "gru": "gru_cell", "simplernn": "simple_rnn_cell"}
+_CELLS |= {f"convlstm{rank}d": "conv_lstm_cell" for rank in (1, 2, 3)}
 _MOST_NESTING = 50
 
 
@@ -49,28 +51,37 @@ class Layer:
     """Its class in lower case without underscores; empty if the file does not say."""
     config: dict[str, Any] = field(default_factory=dict)
     layers: tuple["Layer", ...] = ()
+    repeated: bool = False
+    """Whether an earlier layer of the whole model has its name, as when one is shared."""
 
     @staticmethod
-    def from_config(saved: object, depth: int = 0) -> "Layer":
+    def from_config(saved: object, depth: int = 0, seen: set[str] | None = None) -> "Layer":
+        seen = set() if seen is None else seen
         if not isinstance(saved, dict) or depth > _MOST_NESTING:
             return Layer()
         config = saved.get("config")
         config = config if isinstance(config, dict) else {"layers": config}
         listed = config.get("layers") or config.get("cells")
         inner = tuple(
-            Layer.from_config(item, depth + 1)
+            Layer.from_config(item, depth + 1, seen)
             for item in (listed if isinstance(listed, list) else ())
             if isinstance(item, dict) and not str(item.get("module")).startswith("keras.src.ops")
         )
         name = config.get("name")
         kind = _kind(str(saved.get("class_name", "")).rpartition(">")[2])
-        return Layer(name if isinstance(name, str) else "", kind, config, inner)
+        name = name if isinstance(name, str) else ""
+        repeated = name in seen
+        seen.add(name)
+        return Layer(name, kind, config, inner, repeated)
 
-    def member(self, group: str) -> "Layer":
-        """The layer of a list that was saved as `group`: its class, and a counter for repeats."""
-        stem, counter = re.fullmatch(r"(.*?)(?:_(\d{1,9}))?", group, re.DOTALL).groups()  # type: ignore[union-attr]
-        found = self._counted.get((_kind(stem), int(counter or 0)))
-        return found or Layer(group, _kind(stem))
+    def member(self, stem: str, number: int, among: int | None = None) -> "Layer":
+        """The `number`-th inner layer of the class `stem`, if there are `among` of that class."""
+        alike = self._by_kind.get(_kind(stem), [])
+        if among not in (None, len(alike)):
+            alike = [layer for layer in alike if not layer.repeated]
+        if number < len(alike) and among in (None, len(alike)):
+            return alike[number]
+        return Layer(f"{stem}_{number}" if number else stem, _kind(stem))
 
     def attribute(self, group: str) -> "Layer":
         """The layer that was held as the attribute `group`."""
@@ -90,24 +101,23 @@ class Layer:
         return Layer(plain)
 
     @cached_property
-    def _counted(self) -> dict[tuple[str, int], "Layer"]:
-        counted, seen = {}, Counter[str]()
+    def _by_kind(self) -> dict[str, list["Layer"]]:
+        found = defaultdict(list)
         for layer in self.layers:
-            counted[layer.kind, seen[layer.kind]] = layer
-            seen[layer.kind] += 1
-        return counted
+            found[layer.kind].append(layer)
+        return found
 
-    def weight_names(self, shapes: Sequence[tuple[int, ...]]) -> Sequence[str]:
-        """Names for weights of these shapes, in order; empty where they cannot be known."""
+    def weight_names(self, tensors: Sequence[Tensor], keras_2: bool) -> Sequence[str]:
+        """Names for these weights, in order; empty where they cannot be known."""
+        shapes = [tensor.shape for tensor in tensors]
         names = _known(self.kind) if self.kind else self._by_looks(shapes)
         names = [n for n in names if self.config.get(_SWITCHES.get(n, ""), True)]
         if names == list(_BATCH_NORM) and len(shapes) < len(names):
             names = names[-len(shapes) :]  # With no config: `scale` is the one usually off.
-        if names == list(_KERNEL) and len(shapes) > 1 and self.config.get("use_bias") is False:
-            names = names[:1]
-        policy = str(self.config.get("dtype"))
-        if len(shapes) == len(names) + 1 and names and re.search(r"'int[48]", policy):
-            names.append(f"{names[0]}_scale")
+        if keras_2 and self.kind.startswith("depthwise") and names:
+            names[0] = "depthwise_kernel"
+        if names and len(tensors) > 1 and tensors[0].dtype.kind in "iu":  # Quantized.
+            names = [*names[: len(shapes) - 1], f"{names[0]}_scale"]
         return names if len(shapes) <= len(names) else ()
 
     def _by_looks(self, shapes: Sequence[tuple[int, ...]]) -> Sequence[str]:

@@ -7,6 +7,7 @@ layer's weights by number: `layers/dense_1/vars/0`.
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from tb_layerlens.checkpoints import hdf5
 from tb_layerlens.checkpoints.entries import (
@@ -24,8 +25,10 @@ from tb_layerlens.checkpoints.keras_layers import Layer
 from tb_layerlens.checkpoints.naming import OPTIMIZERS, natural, without_counter
 from tb_layerlens.checkpoints.zips import members
 
-WEIGHTS_FILE, CONFIG_FILE = "model.weights.h5", "config.json"
-_LISTS = {"layers", "_layers", "_layer_checkpoint_dependencies", "_self_tracked_trackables"}
+WEIGHTS_FILE = "model.weights.h5"
+DESCRIPTIONS = ("config.json", "metadata.json")
+_EARLY_LIST = "_layer_checkpoint_dependencies"
+_LISTS = {"layers", "_layers", _EARLY_LIST, "_self_tracked_trackables"}
 _LISTS |= {"_operations", "operations", "cells"}
 _OPTIMIZER = re.compile(rf"\w*optimizers?|\w+_opt|opt|{OPTIMIZERS}", re.IGNORECASE)
 _TALLY = re.compile(r"metric|tracker|loss|acc|mean")
@@ -38,22 +41,23 @@ def has_numbered_weights(contents: hdf5.Contents) -> bool:
 
 
 def read_archive(file: File) -> Checkpoint:
-    found = members(file, (WEIGHTS_FILE, CONFIG_FILE))
+    found = members(file, (WEIGHTS_FILE, *DESCRIPTIONS))
     if WEIGHTS_FILE not in found:
         raise file.error(
             f"is a zip archive with no {WEIGHTS_FILE}, so not a Keras model. "
             "PyTorch's pickled files are not opened; save them as safetensors."
         )
     contents = hdf5.read_contents(found[WEIGHTS_FILE])
-    return read_numbered(file.location, [contents], found.get(CONFIG_FILE))
+    return read_numbered(file.location, [contents], found)
 
 
 def read_numbered(
-    location: str, shards: Sequence[hdf5.Contents], config: File | None = None
+    location: str, shards: Sequence[hdf5.Contents], described: Mapping[str, File]
 ) -> Checkpoint:
-    saved = config.json() if config else None
-    groups = {_path(p): attrs for shard in shards for p, attrs in shard.groups.items() if attrs}
-    names = {p[:-1]: attrs["name"][0] for p, attrs in groups.items() if attrs.get("name")}
+    """`described` has those of the `DESCRIPTIONS` that came with the weights."""
+    config, metadata = (described[n].json() if n in described else None for n in DESCRIPTIONS)
+    version = metadata.get("keras_version") if isinstance(metadata, dict) else None
+    tree = _Tree(shards, Layer.from_config(config), str(version).startswith("2."))
     owned: dict[_Path, dict[str, tuple[str, Tensor]]] = defaultdict(dict)
     strays = []
     for key, tensor in (item for shard in shards for item in shard.tensors.items()):
@@ -63,9 +67,8 @@ def read_numbered(
             owned[path[:cut]]["/".join(path[cut + 1 :])] = key, tensor
         else:
             strays.append(Entry(key, key, OTHER, tensor))
-    model = Layer.from_config(saved)
-    entries = [e for path in owned for e in _entries(model, names, path, owned[path])]
-    order = {layer.name: at for at, layer in enumerate(model.layers)}
+    entries = [e for path in owned for e in _entries(tree, path, owned[path])]
+    order = {layer.name: at for at, layer in enumerate(tree.model.layers)}
     entries.sort(
         key=lambda entry: (
             ROLES.index(entry.role),
@@ -80,16 +83,59 @@ def _path(key: str) -> _Path:
     return tuple(filter(None, re.split(r"[/\\]", key)))  # Backslashes: saved on Windows.
 
 
-def _entries(
-    model: Layer, names: Mapping[_Path, str], path: _Path, held: Mapping[str, tuple[str, Tensor]]
-) -> Iterator[Entry]:
+def _counted(group: str) -> tuple[str, int]:
+    """A layer in a list is saved under its class, with a counter from the second one on."""
+    stem, _, counter = group.rpartition("_")
+    return (stem, int(counter)) if stem and re.fullmatch("[0-9]{1,9}", counter) else (group, 0)
+
+
+class _Tree:
+    """Finds the layer that a group stands for."""
+
+    def __init__(self, shards: Sequence[hdf5.Contents], model: Layer, keras_2: bool) -> None:
+        groups = [(_path(p), attrs) for shard in shards for p, attrs in shard.groups.items()]
+        self.model = model
+        self.keras_2 = keras_2 or any(_EARLY_LIST in path for path, _ in groups)
+        self._names = {path[:-1]: attrs["name"][0] for path, attrs in groups if attrs.get("name")}
+        self._counters: dict[tuple[_Path, str], set[int]] = defaultdict(set)
+        for path, _ in groups:
+            if path[-1:] == ("vars",) and len(path) > 1:
+                stem, counter = _counted(path[-2])
+                self._counters[path[:-2], stem].add(counter)
+
+    def follow(self, path: _Path) -> tuple[Layer, list[str]]:
+        """The layer saved at `path`, and the names of the layers that lead to it."""
+        layer, prefix, in_list = self.model, [], False
+        for depth, group in enumerate(path, 1):
+            saved_name = self._names.get(path[:depth])
+            # Where a file has names, every layer has one, and a group without is a list of layers.
+            if depth < len(path) and not saved_name and (self._names or group in _LISTS):
+                in_list = True
+                continue
+            layer = self._member(layer, path[:depth]) if in_list else layer.attribute(group)
+            if saved_name:
+                layer = replace(layer, name=saved_name)
+            prefix.append(layer.name or group)
+            in_list = False
+        return layer, prefix
+
+    def _member(self, parent: Layer, path: _Path) -> Layer:
+        stem, counter = _counted(path[-1])
+        if not self.keras_2:
+            return parent.member(stem, counter)
+        # Keras 2.12 and 2.13 count a layer with weights twice; later ones skip a shared layer.
+        counters = self._counters[path[:-1], stem]
+        return parent.member(stem, sum(other < counter for other in counters), len(counters))
+
+
+def _entries(tree: _Tree, path: _Path, held: Mapping[str, tuple[str, Tensor]]) -> Iterator[Entry]:
     numbers = sorted(held, key=natural)
     tensors = [held[number][1] for number in numbers]
-    layer, prefix = _follow(model, names, path)
+    layer, prefix = tree.follow(path)
     role = _role(path, layer, tensors)
     leaves: Sequence[str] = ()
     if role == WEIGHT and path and numbers == [str(n) for n in range(len(numbers))]:
-        leaves = layer.weight_names([tensor.shape for tensor in tensors])
+        leaves = layer.weight_names(tensors, tree.keras_2)
     elif role == METRIC and [tensor.shape for tensor in tensors] == [(), ()]:
         leaves = ("total", "count")
     elif role == OPTIMIZER:
@@ -100,23 +146,6 @@ def _entries(
     for number, leaf in zip(numbers, leaves or numbers, strict=False):
         key, tensor = held[number]
         yield Entry(key, "/".join([*prefix, leaf]), role, tensor, ("/".join(_path(key)),))
-
-
-def _follow(model: Layer, names: Mapping[_Path, str], path: _Path) -> tuple[Layer, list[str]]:
-    """The layer saved at `path`, and the names of the layers that lead to it."""
-    layer, prefix, in_list = model, [], False
-    for depth, group in enumerate(path, 1):
-        saved_name = names.get(path[:depth])
-        # Where a file has names, every layer has one, and a group without is a list of layers.
-        if depth < len(path) and not saved_name and (names or group in _LISTS):
-            in_list = True
-            continue
-        layer = layer.member(group) if in_list else layer.attribute(group)
-        if saved_name:
-            layer = Layer(saved_name, layer.kind, layer.config, layer.layers)
-        prefix.append(layer.name or group)
-        in_list = False
-    return layer, prefix
 
 
 def _role(path: _Path, layer: Layer, tensors: Sequence[Tensor]) -> str:

@@ -12,9 +12,18 @@ from tb_layerlens.errors import listing
 
 SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
 STATE_FILE = "checkpoint"
-_SUFFIXES = (".index", ".keras", ".h5", ".hdf5", ".safetensors", ".ckpt", ".weights.json", ".safetensors.index.json")
+_SUFFIXES = (
+    ".index",
+    ".keras",
+    ".h5",
+    ".hdf5",
+    ".safetensors",
+    ".weights.json",
+    ".safetensors.index.json",
+)
 _PARTS_OF_A_PREFIX = re.compile(r"(\.data-\d{5}-of-\d{5}|\.meta)$")
 _FIRST_OLD_SHARD = re.compile(r"(?<!\.data)(?<!tfrecord)(?<!tfrecords)-00000-of-\d{5}$")
+_OLD_FILE = re.compile(r"\.ckpt(-\d+)?$")
 # A shard's name, and that of the file which lists the shards.
 _SHARDS = {
     r"(.*)_\d{5}\.weights\.h5": r"\1.weights.json",
@@ -27,21 +36,26 @@ _LATEST = re.compile(rb'^model_checkpoint_path:\s*"(.*)"\s*$', re.MULTILINE)
 
 def main_files(names: Collection[str]) -> list[str]:
     """Of the names of a folder's files, the one that stands for each checkpoint."""
-    return [
-        name
-        for name in names
-        if (name.lower().endswith(_SUFFIXES) or _FIRST_OLD_SHARD.search(name))
-        and not name.startswith(".")
-        and _shard_list(name) not in names
-    ]
+
+    def is_main(name: str) -> bool:
+        if name.startswith("."):
+            return name == ".index"  # Saved with a prefix that ends in a slash.
+        is_old = _FIRST_OLD_SHARD.search(name) or _OLD_FILE.search(name) or f"{name}.meta" in names
+        return bool(is_old) or name.lower().endswith(_SUFFIXES)
+
+    return [name for name in names if is_main(name) and _shard_list(name) not in names]
 
 
-def main_file(path: storage.PathLike, allowed: Callable[[str], bool]) -> File:
-    """The file at which reading starts, for any natural spelling of a checkpoint's path."""
+def main_file(path: storage.PathLike, allowed: Callable[[str], bool]) -> File | None:
+    """The file at which reading starts, for any natural spelling of a checkpoint's path.
+
+    None for a folder that holds no checkpoint itself.
+    """
     location = storage.locate(path)
     found = storage.stat(location)
     folder, name = storage.parent(location), storage.base_name(location)
-    if found and found.is_folder and not storage.stat(f"{location}.index"):
+    means_folder = os.fspath(path).endswith(("/", os.sep)) or not storage.stat(f"{location}.index")
+    if found and found.is_folder and means_folder:
         return _in_folder(location, allowed)
     if found and name in ("fingerprint.pb", "keras_metadata.pb"):
         return _in_folder(folder, allowed)
@@ -65,15 +79,13 @@ def _shard_list(name: str) -> str | None:
     return next((match.expand(listed) for match, listed in matches if match), None)
 
 
-def _in_folder(folder: str, allowed: Callable[[str], bool]) -> File:
+def _in_folder(folder: str, allowed: Callable[[str], bool]) -> File | None:
     entries = storage.list_folder(folder)
     names = {entry.name for entry in entries if not entry.is_folder}
     held = [name for name in SAVED_MODELS if name in names][:1] or main_files(names)
     files = [file for name in held if (file := File.at(storage.join(folder, name), allowed))]
     if not files:
-        inner = [entry.name for entry in entries if entry.is_folder]
-        hint = f" Its folders: {listing(inner)}." if inner else ""
-        raise CheckpointError(folder, f"this folder holds no checkpoint.{hint}")
+        return None
     if STATE_FILE in names and (state := files[0].beside(STATE_FILE)):
         latest = _latest(state)
         named = [

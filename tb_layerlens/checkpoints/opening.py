@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 from tb_layerlens import storage
 from tb_layerlens.checkpoints import hdf5, keras_legacy, keras_v3, leveldb, locating, zips
+from tb_layerlens.checkpoints.discovery import find_series
 from tb_layerlens.checkpoints.entries import Checkpoint, CheckpointError
 from tb_layerlens.checkpoints.files import File
 from tb_layerlens.checkpoints.safetensors_files import is_safetensors, read_safetensors
 from tb_layerlens.checkpoints.tf_bundle import INDEX_SUFFIX, read_bundle
 from tb_layerlens.checkpoints.tf_messages import parse
 from tb_layerlens.checkpoints.tf_single_file import SHARD_SUFFIX, read_single_file
+from tb_layerlens.errors import listing
 
 _STRANGERS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`.",
@@ -39,10 +41,20 @@ def open_checkpoint(path: storage.PathLike) -> Checkpoint:
 def open_within(path: storage.PathLike, allowed: Callable[[str], bool]) -> Checkpoint:
     """Opens only files that are `allowed`."""
     try:
-        return _read(locating.main_file(path, allowed))
+        return _read(locating.main_file(path, allowed) or _below(storage.locate(path), allowed))
     except OSError as error:
         location = str(error.filename or storage.locate(path))
         raise CheckpointError(location, f"cannot be read: {error.strerror or error}.") from error
+
+
+def _below(folder: str, allowed: Callable[[str], bool]) -> File:
+    """The newest checkpoint in the folder's folders, if they hold just one series."""
+    series = find_series(folder, allowed) if storage.is_folder(folder) else []
+    newest = [one.saves[max(one.saves)] for one in series]
+    if len(newest) == 1 and (file := locating.main_file(newest[0].location, allowed)):
+        return file
+    hint = f" Choose one of those below it: {listing([s.label for s in newest])}." if newest else ""
+    raise CheckpointError(folder, f"this folder holds no checkpoint.{hint}")
 
 
 def _read(file: File) -> Checkpoint:
@@ -79,8 +91,9 @@ def _read_hdf5(file: File) -> Checkpoint:
     if not keras_v3.has_numbered_weights(contents):
         raise file.error("is an HDF5 file, but Keras did not write it: it lists no layers.")
     # An unzipped `.keras` keeps its config beside the weights.
-    config = file.beside(keras_v3.CONFIG_FILE) if file.name == keras_v3.WEIGHTS_FILE else None
-    return keras_v3.read_numbered(file.location, [contents], config)
+    names = keras_v3.DESCRIPTIONS if file.name == keras_v3.WEIGHTS_FILE else ()
+    described = {name: found for name in names if (found := file.beside(name))}
+    return keras_v3.read_numbered(file.location, [contents], described)
 
 
 def _read_saved_model(graph: File) -> Checkpoint:
@@ -113,7 +126,7 @@ def _read_shard_list(file: File) -> Checkpoint:
     if shards and shards[0].head(len(hdf5.MAGIC)) == hdf5.MAGIC:
         contents = [hdf5.read_contents(shard) for shard in shards]
         held = {f"/{group}" for shard in contents for group in shard.groups}
-        checkpoint = keras_v3.read_numbered(file.location, contents)
+        checkpoint = keras_v3.read_numbered(file.location, contents, {})
     else:
         checkpoint = read_safetensors(file.location, shards)
         held = {entry.key for entry in checkpoint.entries}

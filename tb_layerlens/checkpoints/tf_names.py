@@ -27,6 +27,7 @@ _UNNAMED = re.compile(r"(?:Variable(?:_\d+)?)?")
 _METRIC_HOLDERS = {"metrics", "_metrics", "_compile_metrics", "_loss_tracker", "_metrics_in_order"}
 _MODEL_MARKS = {"keras_api", "layer_with_weights-0", "_operations", "_functional", "_layers"}
 _KERAS_MARKS = _MODEL_MARKS | {"_all_variables", "_compiled_trainable_state", "_iterations"}
+_OPTIMIZER_MARKS = ({"_iterations"}, {"iter", "decay"}, {"iter", "learning_rate"}, {"beta1_power"})
 _TRAINED = "_trainable_variables"  # Keras 3's optimizers hold the model's own weights under this.
 _EXPORTED_COPY = "_all_variables/"
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -83,7 +84,9 @@ def from_objects(
         entries.append(Entry(key, key.replace("/.ATTRIBUTES", ""), OTHER, tensors[key]))
     order = graph.depth_first()
     places = {key: order.get(node, len(order)) for key, (node, _) in variables.items()}
-    return sorted(entries, key=lambda e: (ROLES.index(e.role), places.get(e.key, 0), natural(e.name)))
+    return sorted(
+        entries, key=lambda e: (ROLES.index(e.role), places.get(e.key, 0), natural(e.name))
+    )
 
 
 class _Objects:
@@ -96,9 +99,12 @@ class _Objects:
         optimizers = {
             node
             for node, children in enumerate(self._children)
-            if nodes[node].slots or {"_iterations", "iter", "beta1_power"} & children.keys()
+            if nodes[node].slots or any(marks <= children.keys() for marks in _OPTIMIZER_MARKS)
         }
-        # A model may keep a step count of its own under such a name.
+        optimizers |= {
+            n for c in self._children for name, n in c.items() if name.endswith("optimizer")
+        }
+        # A model may have attributes of those names too.
         optimizers -= {
             node for node in optimizers if _MODEL_MARKS & self._children[node].keys()
         } | {0}
@@ -143,7 +149,9 @@ class _Objects:
         """Keras 3 keeps each kind of slot in a list that runs parallel to the weights."""
         lists = {name: self._children[node] for name, node in self._children[optimizer].items()}
         trained = lists.pop(_TRAINED, {})
-        slots: dict[str, int] = next((found for found in lists.values() if found.keys() == trained.keys()), {})
+        slots: dict[str, int] = next(
+            (found for found in lists.values() if found.keys() == trained.keys()), {}
+        )
         return {trained[position]: slot for position, slot in slots.items()}
 
     def _listed(self, node: int, attribute: str) -> set[int]:

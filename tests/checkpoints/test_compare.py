@@ -85,7 +85,10 @@ def test_constants_and_shuffled_values_are_not_paired():
 
 def test_values_outweigh_names_that_keras_counted_on():
     first, second = noise(3, 3), noise(3, 3, seed=1)
-    a, b = {"dense/kernel": first, "dense_1/kernel": second}, {"dense_1/kernel": first, "dense_2/kernel": second}
+    a, b = (
+        {"dense/kernel": first, "dense_1/kernel": second},
+        {"dense_1/kernel": first, "dense_2/kernel": second},
+    )
     assert outcome(a, b) == {
         ("dense/kernel", "dense_1/kernel"): "same",
         ("dense_1/kernel", "dense_2/kernel"): "same",

@@ -249,7 +249,9 @@ def test_names_in_files_do_not_lead_out_of_the_folder(tmp_path):
         with pytest.raises(ll.LayerLensError, match="not in its own folder"):
             ll.open_checkpoint(folder)
     (folder / "model.safetensors.index.json").unlink()
-    (folder / "checkpoint").write_text(f'model_checkpoint_path: "{write_bundle(tmp_path).with_suffix("")}"')
+    (folder / "checkpoint").write_text(
+        f'model_checkpoint_path: "{write_bundle(tmp_path).with_suffix("")}"'
+    )
     with pytest.raises(ll.LayerLensError, match="holds no checkpoint"):
         ll.open_checkpoint(folder)
 

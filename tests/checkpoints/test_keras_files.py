@@ -96,7 +96,9 @@ class TestZoo:
 
     def test_a_slot_names_the_layer_of_a_weight_made_in_an_eager_call(self, zoo):
         weights = ll.open_checkpoint(zoo / "keras/subclassed_ckpt")
-        assert_same_bits(weights["first_inner/kernel"], truth(zoo, "keras", "subclassed")["first/inner/kernel"])
+        assert_same_bits(
+            weights["first_inner/kernel"], truth(zoo, "keras", "subclassed")["first/inner/kernel"]
+        )
 
     @pytest.mark.parametrize("model", ["stack", "sequence"])
     def test_names_come_from_the_config_where_keras_stored_none(self, zoo, model, tmp_path):
@@ -124,7 +126,11 @@ class TestZoo:
             source = zipfile.ZipFile(tmp_path / "archive")
             for name in source.namelist():
                 target.writestr(name, source.read(name))
-        for name, package in (("hdf5.keras", "tf_keras"), ("archive", "keras"), ("deflated.h5", "keras")):
+        for name, package in (
+            ("hdf5.keras", "tf_keras"),
+            ("archive", "keras"),
+            ("deflated.h5", "keras"),
+        ):
             expected = truth(zoo, package, "stack")["head/kernel"]
             assert_same_bits(ll.open_checkpoint(tmp_path / name)["head/kernel"], expected)
 
@@ -141,7 +147,10 @@ def test_bfloat16_many_weights_and_two_optimizers(tmp_path):
             super().__init__()
             self.half = keras.layers.Dense(3, dtype="bfloat16", name="half")
             self.many = Many(name="many")
-            self.d_optimizer, self.other = keras.optimizers.Adam(), keras.optimizers.SGD(momentum=0.5)
+            self.d_optimizer, self.other = (
+                keras.optimizers.Adam(),
+                keras.optimizers.SGD(momentum=0.5),
+            )
 
     model = Pair()
     for layer in (model.half, model.many):
@@ -181,6 +190,42 @@ def test_compressed_big_endian_and_unusual_datasets(tmp_path):
     assert weights["odd/text"].item() == b"hello"
 
 
+def test_keras_2_13_counted_layers_with_weights_twice(tmp_path):
+    names = ["first", "second", "third"]
+    layers = [{"class_name": "Dense", "config": {"name": name}} for name in names]
+    (tmp_path / "config.json").write_text(json.dumps({"config": {"layers": layers}}))
+    with h5py.File(tmp_path / "model.weights.h5", "w") as file:
+        for number, group in enumerate(["dense", "dense_2", "dense_4"]):
+            file[f"_layer_checkpoint_dependencies/{group}/vars/0"] = np.full((1, 1), number)
+    found = {name: values.item() for name, values in ll.open_checkpoint(tmp_path).items()}
+    assert found == {"first/kernel": 0, "second/kernel": 1, "third/kernel": 2}
+
+
+def test_keras_2_does_not_count_a_layer_that_a_nested_model_shares(tmp_path):
+    shared, head = ({"class_name": "Dense", "config": {"name": n}} for n in ("shared", "head"))
+    nested = {"class_name": "Sequential", "config": {"name": "nested", "layers": [shared]}}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"config": {"layers": [nested, shared, head]}})
+    )
+    (tmp_path / "metadata.json").write_text('{"keras_version": "2.15.0"}')
+    with h5py.File(tmp_path / "model.weights.h5", "w") as file:
+        file.create_group("layers/sequential/vars")
+        file["layers/sequential/layers/dense/vars/0"] = file["layers/dense/vars/0"] = np.eye(2)
+    assert list(ll.open_checkpoint(tmp_path)) == ["nested/shared/kernel", "head/kernel"]
+
+
+def test_a_quantized_model(tmp_path):
+    import keras
+
+    layers = [keras.layers.Dense(4, name="a"), keras.layers.Dense(2, use_bias=False, name="b")]
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    model.quantize("int8")
+    model.save_weights(tmp_path / "q.weights.h5")
+    weights = ll.open_checkpoint(tmp_path)
+    assert list(weights) == ["a/kernel", "a/bias", "a/kernel_scale", "b/kernel", "b/kernel_scale"]
+    assert all(m.status == "same" and m.a.name == m.b.name for m in ll.compare(weights, model))
+
+
 def test_keras_1_and_slashes_in_layer_names(tmp_path):
     stored = {"fc1": ["fc1_W:0", "fc1_b:0"], "conv1/bn": ["conv1/bn/gamma:0"], "head": ["kernel"]}
     with h5py.File(tmp_path / "old.h5", "w") as file:
@@ -190,4 +235,9 @@ def test_keras_1_and_slashes_in_layer_names(tmp_path):
             file.create_group(layer).attrs["weight_names"] = names
             for name in names:
                 file[layer][name] = np.ones(2)
-    assert list(ll.open_checkpoint(tmp_path / "old.h5")) == ["fc1/W", "fc1/b", "conv1/bn/gamma", "head/kernel"]
+    assert list(ll.open_checkpoint(tmp_path / "old.h5")) == [
+        "fc1/W",
+        "fc1/b",
+        "conv1/bn/gamma",
+        "head/kernel",
+    ]

@@ -7,7 +7,9 @@ import pytest
 import tb_layerlens as ll
 from tests.checkpoints.oracles import assert_holds, read_with_h5py, read_with_tensorflow
 
-DENSES = [f"{layer}/{leaf}" for layer in ("dense", "dense_1", "dense_2") for leaf in ("kernel", "bias")]
+DENSES = [
+    f"{layer}/{leaf}" for layer in ("dense", "dense_1", "dense_2") for leaf in ("kernel", "bias")
+]
 
 
 @pytest.fixture

@@ -185,8 +185,17 @@ class TestPaths:
         (folder / "ckpt-9.index").unlink()
         with pytest.raises(ll.LayerLensError, match=r"ckpt-9\.index, is missing"):
             ll.open_checkpoint(folder / "ckpt-9")
-        with pytest.raises(ll.LayerLensError, match=r"holds no checkpoint.*模型"):
+
+    def test_a_folder_above_one_series_but_not_above_two(self, folder):
+        assert ll.open_checkpoint(folder.parent)["w"] == 10
+        save_step(folder.parent / "other", 1)
+        with pytest.raises(ll.LayerLensError, match=r"Choose one.*other/ckpt-1, .*模型"):
             ll.open_checkpoint(folder.parent)
+
+    def test_a_prefix_that_ends_in_a_slash(self, tmp_path):
+        save_by_name(f"{tmp_path}/", [("w", 1.0)])
+        for ending in ("", "/", "/.index", "/.data-00000-of-00001"):
+            assert ll.open_checkpoint(f"{tmp_path}{ending}")["w"] == 1
 
     def test_a_saved_model_by_any_of_its_parts(self, tmp_path):
         module = tf.Module()

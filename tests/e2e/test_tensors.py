@@ -143,7 +143,9 @@ def test_one_nan_shows_in_a_shrunk_heatmap_and_leads_to_its_cell(open_file):
     }"""
     for hint in ("largest of 14 × 1", "largest of 4 × 1", "to see its numbers"):
         expect(tab.frame.locator(".tensor-status")).to_contain_text(hint)
-        place = tab.frame.wait_for_function(find_nan, arg=heatmap.locator("canvas").element_handle())
+        place = tab.frame.wait_for_function(
+            find_nan, arg=heatmap.locator("canvas").element_handle()
+        )
         heatmap.click(position=place.json_value())
     expect(tab.frame.locator("td", has_text="NaN")).to_be_visible()
 

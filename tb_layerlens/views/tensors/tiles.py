@@ -11,6 +11,7 @@ from tb_layerlens.checkpoints.entries import Array, Entry, Region, Tensor, is_nu
 from tb_layerlens.checkpoints.statistics import as_real, summarize
 from tb_layerlens.checkpoints.tensors import block_regions, extent
 from tb_layerlens.records.measurement import Flag
+from tb_layerlens.records.names import printable
 
 MOST_TILE_VALUES = 2**19
 _MOST_TEXT = 200
@@ -66,7 +67,10 @@ def tile(shown: Shown, region: Region) -> dict[str, object]:
     """The values of a region in C order, with their text where a number cannot hold them."""
     values = _part(tensor_of(shown), region).reshape(-1)
     if not is_numeric(values.dtype):
-        return {"values": np.zeros(len(values)), "text": [as_text(v)[:_MOST_TEXT] for v in values]}
+        return {
+            "values": np.zeros(len(values)),
+            "text": [printable(as_text(v)[:_MOST_TEXT]) for v in values],
+        }
     if values.dtype.kind == "c":
         return {"values": as_real(values), "text": [str(value).strip("()") for value in values]}
     found: dict[str, object] = {"values": _exact(values)}

@@ -28,7 +28,8 @@ export function AxisControls(props: AxisProps) {
       ))}
       {shape.map(
         (size, axis) =>
-          size > 1 && !props.spread.includes(axis) &&
+          size > 1 &&
+          !props.spread.includes(axis) &&
           axis !== plane.rows &&
           axis !== plane.columns && (
             <label key={axes[axis]} class="field tensor-slider">

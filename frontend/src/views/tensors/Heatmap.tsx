@@ -1,10 +1,12 @@
 /** A whole plane of a tensor in colour. Where cells share a pixel, a NaN or the largest shows. */
 import { useCallback, useMemo, useState } from "preact/hooks";
+import { ColorLegend } from "../../charts/ColorLegend";
 import { Notice } from "../../charts/controls";
 import { paintRaster } from "../../charts/GridMap";
 import { Plot, type PlotProps } from "../../charts/Plot";
 import { useSize } from "../../charts/useSize";
 import { type Axis, slotAt, valueAxis } from "../../lib/axis";
+import { signedScale } from "../../lib/colors";
 import { formatCount } from "../../lib/format";
 import { Raster } from "../../lib/raster";
 import {
@@ -16,8 +18,6 @@ import {
   type Span,
 } from "../../lib/tensors/slicing";
 import { dark } from "../../state/host";
-import { ColorLegend } from "../../charts/ColorLegend";
-import { signedScale } from "../../lib/colors";
 import { useTile } from "./answers";
 import { CellFacts, type DisplayProps } from "./display";
 
@@ -52,7 +52,15 @@ function closer([start, stop]: Span, at: number): Span {
   return [from, from + length];
 }
 
-export function Heatmap({ tensor, shape, axes, plane: given, at, scale: bulk, onPick }: DisplayProps) {
+export function Heatmap({
+  tensor,
+  shape,
+  axes,
+  plane: given,
+  at,
+  scale: bulk,
+  onPick,
+}: DisplayProps) {
   // A vector lies across, where there is more room.
   const plane = given.columns === null ? { rows: null, columns: given.rows } : given;
   const [zoomed, setZoomed] = useState<[Span, Span] | null>(null);

@@ -58,7 +58,11 @@ function sheetOf(shape: Index, plane: Plane, at: Index) {
 
 /** The axes that the sheet shows from end to end. */
 export function spreadAxes(shape: Index, plane: Plane): number[] {
-  const { stop } = sheetOf(shape, plane, shape.map(() => 0)).region;
+  const { stop } = sheetOf(
+    shape,
+    plane,
+    shape.map(() => 0),
+  ).region;
   return [...shape.keys()].filter((axis) => stop[axis] === shape[axis]);
 }
 
@@ -150,7 +154,7 @@ function SmallImage({ tile, plane, corner, scale, onHover, onPick }: ImageProps)
     return indexOf(slotAt(offsetY / clientHeight, height), slotAt(offsetX / clientWidth, width));
   };
   const longest = Math.max(width, height);
-  const zoom = Math.ceil((longest < 8 ? 33 : 64) / longest);
+  const zoom = Math.ceil((longest <= 5 ? 33 : 64) / longest);
   return (
     <canvas
       ref={canvas}

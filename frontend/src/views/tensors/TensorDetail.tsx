@@ -113,7 +113,12 @@ export function TensorDetail({ item: { row, change }, source, reference }: Props
         )}
         <JumpControls shape={shape} summary={summary} onJump={showCell} />
       </div>
-      <AxisControls {...props} spread={display === "images" ? spreadAxes(shape, plane) : []} onPlane={setPlane} onPick={setAt} />
+      <AxisControls
+        {...props}
+        spread={display === "images" ? spreadAxes(shape, plane) : []}
+        onPlane={setPlane}
+        onPick={setAt}
+      />
       <Notice>{error}</Notice>
       <div class="tensor-body">
         <div class="tensor-display">

@@ -103,7 +103,9 @@ export function TensorList({ items, selected, onPick, isRun, source, comparing }
               <bdi>{line.label}</bdi>
             </span>
           </span>
-          <span>{formatCompact(line.size)} {line.size === 1 ? "value" : "values"}</span>
+          <span>
+            {formatCompact(line.size)} {line.size === 1 ? "value" : "values"}
+          </span>
         </div>
       );
     }

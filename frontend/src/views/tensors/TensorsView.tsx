@@ -97,7 +97,7 @@ function Browser({ listing: { rows, asked }, reference, isRun }: BrowserProps) {
 function selected(items: Item[], isRun: boolean): Item {
   const [name, layer, kind] = [chosen.name.value, chosen.layer.value, chosen.kind.value];
   const score = ({ row }: Item) => {
-    const inLayer = row.layer === layer;
+    const inLayer = layer !== "" && row.layer === layer;
     const within = row.layer.startsWith(`${layer}/`) || row.layer.startsWith(`${layer}:`);
     const named = row.name === name && (inLayer || within || !layer);
     const wanted = named && isRun && row.kind === kind;
