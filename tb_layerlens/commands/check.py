@@ -48,15 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tb_layerlens.commands._tables import print_json, track
     from tb_layerlens.findings.diagnose import CHECKED
-    from tb_layerlens.reading.run import runs
+    from tb_layerlens.reading.run import some_runs
 
     limits = _limits(args.threshold)
-    found = runs(args.logdir)
-    if not found:
-        raise LayerLensError(
-            f"There are no LayerLens logs in {args.logdir!r}. "
-            "Pass the folder that was given to LayerLens, watch or Writer, or one above it."
-        )
+    found = some_runs(args.logdir)
     results = [_check(name, found[name], limits) for name in track(list(found), "Checking")]
     status = max(result.status for result in results)
     if args.json:
@@ -95,8 +90,7 @@ def _check(name: str, run: "Run", limits: "Thresholds") -> _Checked:
         findings = find(data, limits)
     except (LayerLensError, OSError) as error:
         return _Checked(name, error=str(error))
-    readable = findings or any(data.table(key.kind, ()).present.any() for key in [*data.series][:1])
-    unreadable = None if readable else "No logged step can be read."
+    unreadable = None if data.steps or findings else "No logged step can be read."
     return _Checked(name, data.steps, findings, data.problems, unreadable)
 
 

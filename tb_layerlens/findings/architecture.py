@@ -45,7 +45,8 @@ class Architecture:
         self.layer_of = {
             s.name: s.layer for s in data.series.values() if s.kind in PER_EXAMPLE_KINDS
         }
-        self.trained = {s.layer for s in data.series.values() if s.kind == WEIGHT_GRADIENT}
+        trained = {s.layer for s in data.series.values() if s.kind == WEIGHT_GRADIENT}
+        self.trained = trained.union(*map(holders_of, trained))
         self.holders = {layer.parent for layer in structure.layers}
         self.order = {layer: at for at, layer in enumerate(self._layers_in_order(data))}
         self._reach: dict[tuple[str, bool], frozenset[str]] = {}
@@ -138,6 +139,11 @@ class Architecture:
         activations = (s.layer for s in data.series.values() if s.kind == ACTIVATION)
         others = (s.layer for s in data.series.values())
         return dict.fromkeys([*(x.name for x in data.structure.layers), *activations, *others])
+
+
+def holders_of(layer: str) -> list[str]:
+    """The layers around `layer`, going by its path."""
+    return [layer[:at] for at, character in enumerate(layer) if character == "/"]
 
 
 def _links(pairs: Iterable[tuple[str, str]]) -> Links:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tb_layerlens.records.measurement import Array
+from tb_layerlens.records.measurement import Array, Flag
 
 
 def median(values: Array) -> Array:
@@ -28,6 +28,12 @@ def first(values: Array) -> Array:
     """Each row's first value that is there."""
     at = np.argmax(~np.isnan(values), axis=-1)
     return np.take_along_axis(values, np.expand_dims(at, -1), axis=-1)[..., 0]
+
+
+def flagged(flags: Array, wanted: Flag) -> Array:
+    """The steps at which any tensor has one of the flags `wanted`."""
+    found: Array = np.bitwise_or.reduce(np.nan_to_num(flags).astype(np.int64)) & int(wanted) > 0
+    return found
 
 
 def where(holds: Array) -> list[int]:

@@ -2,15 +2,15 @@
 
 import enum
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from tb_layerlens.findings.architecture import Architecture
+from tb_layerlens.findings.architecture import Architecture, holders_of
 from tb_layerlens.findings.finding import NOTE, SEVERITIES, Finding
 
 
 class Cause(enum.IntEnum):
-    """What can explain what: each can be a symptom only of those above it, or of its own kind."""
+    """What can explain what: as a rule, each is a symptom only of its own kind or one above."""
 
     DISCONNECTED = enum.auto()
     UNSCALED_FLOAT16 = enum.auto()
@@ -40,13 +40,18 @@ class Suspect:
     latent: bool = False
     """A note that becomes as grave as what it explains. Other notes explain only their own kind."""
 
+    @property
+    def is_harmless(self) -> bool:
+        return self.finding.severity == NOTE and not self.latent
+
 
 def causes_first(suspects: Iterable[Suspect], model: Architecture, slack: int) -> list[Finding]:
     """`slack` is by how many steps a symptom may seem to begin before its cause."""
     waiting = sorted(suspects, key=lambda suspect: _precedence(suspect, model))
     found: list[tuple[Suspect, Finding]] = []
     while waiting:
-        root, *others = waiting
+        root = _likeliest(waiting, slack)
+        others = [other for other in waiting if other is not root]
         connected = _connected(root, model) if others else None
         symptoms, waiting = [], []
         for other in others:
@@ -63,13 +68,19 @@ def causes_first(suspects: Iterable[Suspect], model: Architecture, slack: int) -
     return [finding for _, finding in found]
 
 
+def _likeliest(ordered: Sequence[Suspect], slack: int) -> Suspect:
+    """Of those that began first, the one that can explain most."""
+    serious = [suspect for suspect in ordered if not suspect.is_harmless] or ordered
+    earliest = min(suspect.finding.step for suspect in serious)
+    return next(suspect for suspect in serious if suspect.finding.step <= earliest + slack)
+
+
 def _precedence(suspect: Suspect, model: Architecture) -> tuple[float, ...]:
     finding = suspect.finding
-    harmless = finding.severity == NOTE and not suspect.latent
     depth = model.order.get(finding.layer or "", 0)
     # What is cut off from the loss was cut after the last such layer.
     backwards = suspect.cause in (Cause.DISCONNECTED, Cause.ZERO_GRADIENT)
-    return harmless, suspect.cause, -depth if backwards else depth, finding.step
+    return suspect.cause, -depth if backwards else depth, finding.step
 
 
 def _likelihood(suspect: Suspect) -> tuple[int, ...]:
@@ -85,19 +96,27 @@ def _connected(root: Suspect, model: Architecture) -> frozenset[str] | None:
     layer = root.finding.layer
     if root.everywhere or layer is None or not model.traced or not model.outputs_of(layer):
         return None
-    around = model.layers_around(layer, forward=False) | model.layers_around(layer, forward=True)
-    holders = {name for name in model.layers if f"{layer}/".startswith(f"{name}/")}
-    return around | holders | {name for name in model.layers if name.startswith(f"{layer}/")}
+    before, after = (model.layers_around(layer, forward=forward) for forward in (False, True))
+    around = before | after | {layer}
+    inner = {name for name in model.layers if not around.isdisjoint(holders_of(name))}
+    return around | inner | set(holders_of(layer))
 
 
 def _explains(root: Suspect, other: Suspect, slack: int) -> bool:
     cause, effect = root.finding, other.finding
     if Cause.UNRELATED in (root.cause, other.cause):
         return False
-    if root.cause == Cause.DISCONNECTED or (cause.severity == NOTE and not root.latent):
+    if root.cause == Cause.DISCONNECTED or root.is_harmless:
         return cause.rule == effect.rule and root.cause == other.cause
     if other.cause == Cause.LARGE_UPDATE and root.cause == Cause.EXPLODING:
         return cause.step <= other.until  # Each feeds the other, whichever showed first.
+    # Units whose input is the same for every example are always on or always off.
+    stuck = root.cause in (Cause.FADING, Cause.COLLAPSE) and other.cause in (
+        Cause.DEAD,
+        Cause.SATURATED,
+    )
+    if other.cause < root.cause and not stuck and not other.is_harmless:
+        return False
     if root.cause == Cause.LARGE_UPDATE:  # An update shows only in the step after it.
         return cause.step < effect.step <= root.until or other.cause == Cause.GRADIENT_SURGE
     return cause.step - slack <= effect.step <= root.until or effect.severity == NOTE

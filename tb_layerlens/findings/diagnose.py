@@ -40,6 +40,7 @@ CHECKED: dict[str, str] = {rule.RULE: rule.CHECKS for rule in (non_finite, *_RUL
 """Each rule, and what it looks for."""
 
 _ONSET_SLACK = 0.1
+_LEAST_SLACK = 3
 
 
 def diagnose(run: Run | PathLike, **thresholds: float) -> list[Finding]:
@@ -63,7 +64,8 @@ def find(data: RunData, limits: Thresholds = DEFAULTS) -> list[Finding]:
         if breakdown.sound_steps:
             evidence = Evidence(data, limits, breakdown.sound_steps, ends_badly=breakdown.lasting)
             suspects = [suspect for rule in _RULES for suspect in rule.check(evidence)]
-            found = causes_first(suspects, evidence.model, round(_ONSET_SLACK * evidence.span))
+            slack = max(_LEAST_SLACK, round(_ONSET_SLACK * evidence.span))
+            found = causes_first(suspects, evidence.model, slack)
     if breakdown.finding is None:
         return found
     if breakdown.finding.severity == NOTE:

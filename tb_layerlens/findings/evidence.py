@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from tb_layerlens.findings.architecture import Architecture
-from tb_layerlens.findings.arrays import first, largest, median
+from tb_layerlens.findings.arrays import first, flagged, largest, median
 from tb_layerlens.findings.progress import Progress
 from tb_layerlens.findings.thresholds import Thresholds
 from tb_layerlens.reading.data import RunData
@@ -64,12 +64,6 @@ class Tensors:
         share: Array = self["zero"] / self["count"]
         return share
 
-    def flagged(self, flags: Flag) -> Array:
-        """The steps at which any tensor has one of `flags`."""
-        logged = np.nan_to_num(self["flags"]).astype(np.int64)
-        found: Array = np.bitwise_or.reduce(logged, axis=0) & int(flags) > 0
-        return found
-
     def aligned(self, values: Array, names: Sequence[str]) -> Array:
         """The rows of `values` for `names`, with NaN for names that are not here."""
         padded = np.concatenate([values, np.full((1, *values.shape[1:]), np.nan)])
@@ -109,6 +103,15 @@ class Evidence:
         """The typical value of each row at the end of the run."""
         return median(values[..., self.recent])
 
+    def may_be_activation(self, series: Series) -> bool:
+        """For an output of an unknown function: not a mask or a code, nor a whole block's."""
+        if not self.model.traced:
+            return True
+        graded = series.name in self[ACTIVATION_GRADIENT].row
+        return (
+            graded and series.layer not in self.model.holders and self.model.is_learned(series.name)
+        )
+
     @cached_property
     def model(self) -> Architecture:
         return Architecture(self.data)
@@ -121,6 +124,10 @@ class Evidence:
             aligned[name] = np.full(len(self.steps), np.nan)
             aligned[name][np.searchsorted(self.steps, steps)] = values
         return aligned
+
+    @cached_property
+    def learning_rate(self) -> Array:
+        return self.metrics.get("learning_rate", np.full(len(self.steps), np.nan))
 
     @cached_property
     def progress(self) -> Progress:
@@ -142,7 +149,9 @@ class Evidence:
         updates, weights = self[UPDATE], self[WEIGHT]
         sizes = updates.aligned(updates.rms, self.weight_names)
         idle = Flag.STEP_SKIPPED | Flag.ACCUMULATING
-        sizes[:, updates.flagged(idle) | self[WEIGHT_GRADIENT].flagged(idle)] = np.nan
+        sizes[
+            :, flagged(updates["flags"], idle) | flagged(self[WEIGHT_GRADIENT]["flags"], idle)
+        ] = np.nan
         # A weight that moved between logged steps, but not in them, is updated every nth step.
         still = sizes == 0
         moved = np.abs(np.diff(weights["mean"])) + np.abs(np.diff(weights["std"])) > 0
@@ -156,16 +165,14 @@ class Evidence:
 
     @cached_property
     def starts_untrained(self) -> bool:
-        """Whether a trained bias or scale is still at its initial constant when the log begins."""
+        """Whether a trained bias or scale begins at one constant; true if there is none."""
         weights = self[WEIGHT]
         trained = ~np.isnan(largest(self.weight_gradients))
         constant = (first(weights["std"]) == 0) & (first(weights["count"]) > 1)
         # A bias that has no gradient by construction stays constant in a trained model too.
         moves = largest(weights["std"]) > 0
         vectors = trained & ~self.is_kernel
-        return bool(
-            (vectors & constant & moves).any() or (vectors.any() and constant[vectors].all())
-        )
+        return bool((vectors & constant & moves).any() or constant[vectors].all())
 
     @cached_property
     def opening_gates(self) -> frozenset[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tb_layerlens.findings.architecture import Architecture
+from tb_layerlens.findings.arrays import flagged
 from tb_layerlens.findings.progress import is_loss
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.records import origin as stages
@@ -39,12 +40,13 @@ class Scan:
 
 
 def scan(data: RunData) -> Scan:
-    """Reads every logged step, a bounded number at a time."""
+    """Reads every logged step that is not finite, a bounded number at a time."""
     found = Scan()
     names = {kind: listed for kind in KINDS if (listed := data.names(kind))}
     size = max(1, _CELLS_AT_ONCE // max(1, len(data.series)))
-    for start in range(0, len(data.steps), size):
-        _scan_steps(data, names, data.steps[start : start + size], found)
+    steps = data.non_finite_steps() if names else []
+    for start in range(0, len(steps), size):
+        _scan_steps(data, names, steps[start : start + size], found)
     _count_endless_skipping(data, found)
     return found
 
@@ -53,17 +55,11 @@ def _scan_steps(data: RunData, names: dict[str, list[str]], steps: list[int], fo
     nan, inf = {}, {}
     skipped = np.zeros(len(steps), bool)
     for kind, listed in names.items():
-        table = data.table(kind, ("nan", "inf"), listed, steps)
+        table = data.table(kind, ("nan", "inf", "flags"), listed, steps)
         nan[kind], inf[kind] = table["nan"] > 0, table["inf"] > 0
-    suspect = np.any([(nan[kind] | inf[kind]).any(axis=0) for kind in names], axis=0)
+        skipped |= flagged(table["flags"], Flag.STEP_SKIPPED)
     losses = _losses(data, steps)
-    suspect = suspect | (losses == math.inf)
-    for kind in names if suspect.any() else ():
-        flags = np.nan_to_num(data.table(kind, ["flags"], names[kind], steps)["flags"])
-        skipped |= (flags.astype(np.int64) & int(Flag.STEP_SKIPPED)).any(axis=0)
-
-    for at in np.flatnonzero(suspect):
-        step = steps[at]
+    for at, step in enumerate(steps):
         if skipped[at]:
             found.skipped.append(step)
             continue

@@ -24,7 +24,7 @@ _WITH_STALLED_LOSS = 0.7 / 0.9
 _ENOUGH_EXAMPLES = 256
 _FEWEST_EXAMPLES = 16
 _FEWEST_STEPS, _MOST_STEPS = 3, 48
-_MOST_LAYERS = 24
+_MOST_LAYERS = 16
 _MOST_OF_THEM = 0.9
 
 
@@ -33,16 +33,17 @@ def check(evidence: Evidence) -> Iterator[Suspect]:
     limit = evidence.limits.dead_share
     # No more units can be dead than values are zero, which spares reading most layers' units.
     zeros = smallest(outputs.zero_share[:, -_FEWEST_STEPS:])
-    rows = [row for row in np.argsort(-zeros, kind="stable") if zeros[row] >= _NOTED * limit]
-    looked_at = 0
+    rows = sorted(where(zeros >= _NOTED * limit), key=lambda row: zeros[row] < limit)
+    reported = 0
     for row in rows:
         series = outputs.series[row]
         if not _can_die(evidence, series, row):
             continue
-        looked_at += zeros[row] < 1
-        if looked_at > _MOST_LAYERS:
-            break
+        # Reading units takes time, and the sixteenth half-dead layer tells nothing new.
+        if zeros[row] < 1 and reported >= _MOST_LAYERS:
+            continue
         if suspect := _examine(evidence, series, row):
+            reported += 1
             yield suspect
     yield from _behind_unlogged_rectifiers(evidence)
 
@@ -53,9 +54,7 @@ def _can_die(evidence: Evidence, series: Series, row: int) -> bool:
         return False
     if function is None:
         never_negative = smallest(evidence[ACTIVATION]["min"][row]) >= 0
-        # A mask or a one-hot code has no gradient, or comes from nothing that is trained.
-        graded = not evidence.model.traced or series.name in evidence[ACTIVATION_GRADIENT].row
-        return bool(never_negative) and graded and series.layer not in evidence.model.holders
+        return bool(never_negative) and evidence.may_be_activation(series)
     return function in _RECTIFIERS
 
 

@@ -4,93 +4,78 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tb_layerlens.findings.arrays import largest, median, onset
+from tb_layerlens.findings.arrays import first, largest, median, onset, where
 from tb_layerlens.findings.causes import Cause, Suspect
 from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.findings.finding import ERROR, WARNING, Severity, shown_by
 from tb_layerlens.findings.gradient_flow import gradient_flow
 from tb_layerlens.findings.wording import number, since, with_loss
+from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.measurement import Array
-from tb_layerlens.records.names import UPDATE, WEIGHT_GRADIENT
+from tb_layerlens.records.names import UPDATE, WEIGHT, WEIGHT_GRADIENT
 
 RULE = "exploding_gradient"
 CHECKS = "Gradients that swell across layers or over time"
 
-_FIRST_STEPS = 3
 _SURGE = 10
 _LOSS_RISE = 3
+_AMPLIFIED = 100
+# Each batch normalisation in a fresh stack enlarges the gradient by about a fifth, at first.
+_PER_BATCH_NORM, _MOST_BATCH_NORMS = 1.2, 40
 
 
 def check(evidence: Evidence) -> Iterator[Suspect]:
-    if suspect := _across_layers(evidence):
-        yield suspect
-    if suspect := _over_time(evidence):
-        yield suspect
+    yield from _across_layers(evidence)
+    yield from _over_time(evidence)
 
 
-def _across_layers(evidence: Evidence) -> Suspect | None:
-    flow, limit = gradient_flow(evidence), evidence.limits.exploding_ratio
+def _across_layers(evidence: Evidence) -> Iterator[Suspect]:
+    flow, model = gradient_flow(evidence), evidence.model
     # Tiny outputs before a normalisation have large gradients, and lack nothing.
     ratios = flow.norm * np.minimum(flow.scale, 1) / flow.at_output
-    ratios[~np.isfinite(ratios)] = np.nan
-    model = evidence.model
-    trained = np.array([s.layer in model.trained or not model.traced for s in flow.series], bool)
-    born = trained & (ratios[:, 0] >= limit)
-    if not born.any():
-        return None
-    lasting = bool((evidence.lately(ratios[born]) >= limit / _SURGE).any())
-    progress = evidence.progress
-    # Deep stacks of batch normalisation start like this, and settle within a few steps.
-    if (
-        not lasting
-        and not evidence.ends_badly
-        and not _surged(_total(evidence, WEIGHT_GRADIENT)[0] * np.ones(1), limit)
-    ):
-        return None
-    row = int(np.argmax(born))
-    series = flow.series[row]
+    ratios[np.isinf(ratios)] = np.nan
+    ratios[[model.traced and series.layer not in model.trained for series in flow.series]] = np.nan
+    norms = sum("BatchNorm" in layer.class_name for layer in model.layers.values())
+    limit = evidence.limits.exploding_ratio * _PER_BATCH_NORM ** min(norms, _MOST_BATCH_NORMS)
+    # A fresh model whose outputs swell too was badly initialised, so less is enough.
+    swells = largest(flow.scale[:, 0]) >= _AMPLIFIED * np.maximum(flow.scale[:, 0], 1)
+    born = ratios[:, 0] >= np.where(swells & evidence.starts_untrained, limit / _SURGE, limit)
+    lately = evidence.lately(ratios)
+    first_update = _total(evidence, UPDATE)[0] / _total(evidence, WEIGHT)[0]
+    if not evidence.ends_badly and not first_update >= evidence.limits.large_update:
+        born &= lately >= limit / _SURGE  # It did no harm at once, so it counts only if it lasts.
+    if not (rows := where(born) or where(lately >= limit)):
+        return
+    row, series = rows[0], flow.series[rows[0]]
+    at = 0 if born[row] else onset(ratios[row] >= limit, ~np.isnan(ratios[row]))
     message = (
-        f"The gradient explodes on its way to {series.name} {since(evidence, 0)}: its norm there "
-        f"was {number(flow.norm[row, 0])}, against {number(flow.at_output[row, 0])} at the output."
+        f"The gradient explodes on its way to {series.name} {since(evidence, at)}: its norm there "
+        f"was {number(flow.norm[row, at])}, against {number(flow.at_output[row, at])} at the "
+        "output."
     )
     advice = (
         "The layers after it amplify what passes through them. Use a smaller initializer (He or "
         "Glorot; orthogonal for recurrent weights), add normalisation, and clip gradients."
     )
-    severity: Severity = ERROR if evidence.ends_badly else WARNING
-    message = with_loss(evidence, message) if progress.known else message
-    finding = shown_by(series, "gradient_norm", RULE, severity, evidence.step(0), message, advice)
-    return Suspect(finding, Cause.EXPLODING, everywhere=True)
+    cause = Cause.EXPLODING if born[row] else Cause.GRADIENT_SURGE
+    yield _suspect(evidence, series, at, message, advice, cause)
 
 
-def _surged(norms: Array, limit: float) -> bool:
-    return bool(largest(norms) >= limit**2)
-
-
-def _total(evidence: Evidence, kind: str) -> Array:
-    norms = evidence[kind].norm
-    total: Array = np.sqrt(np.nansum(np.square(norms), axis=0))
-    return np.where(np.isnan(largest(norms, axis=0)), np.nan, total)
-
-
-def _over_time(evidence: Evidence) -> Suspect | None:
+def _over_time(evidence: Evidence) -> Iterator[Suspect]:
     gradients, limit = evidence[WEIGHT_GRADIENT], evidence.limits.exploding_ratio
     total, loss = _total(evidence, WEIGHT_GRADIENT), evidence.progress.loss
-    if len(total) < 2:
-        return None
     # Against the start, not the lowest point: a converged model's gradients jump by any factor.
-    start = total[0] if total[0] > 0 else median(total[:_FIRST_STEPS])
+    start, peak = first(total), int(np.argmax(np.nan_to_num(total)))
     end = slice(-1, None) if evidence.ends_badly else evidence.recent
-    peak = int(np.nanargmax(np.nan_to_num(total)))
     lasting = median(total[end]) >= limit * start
     # One that is gone again counts if it was beyond all measure: it leaves a wreck behind.
     if not start > 0 or not (lasting or total[peak] >= limit**2 * start):
-        return None
+        return
     seen = end if lasting else slice(peak, peak + 1)
     if median(loss[seen]) - loss[0] < (_LOSS_RISE - 1) * abs(loss[0]):
-        return None  # A model that leaves a flat start has growing gradients and a falling loss.
-    if not lasting and evidence.progress.learned():
-        return None
+        return  # A model that leaves a flat start has growing gradients and a falling loss.
+    if not evidence.starts_untrained and not evidence.ends_badly and not _outgrew(evidence, seen):
+        return  # A converged model starts at a gradient of nearly nothing.
     stop = len(total) if lasting else peak + 1
     at = onset(total[:stop] >= _SURGE * start, ~np.isnan(total[:stop]))
     series = gradients.series[int(np.argmax(np.nan_to_num(gradients.norm[:, at])))]
@@ -103,17 +88,34 @@ def _over_time(evidence: Evidence) -> Suspect | None:
         "Each step overshoots further than the last. Lower the learning rate, clip gradients "
         "(global_clipnorm=1.0), and normalise inputs and targets."
     )
-    severity: Severity = ERROR if evidence.ends_badly else WARNING
-    finding = shown_by(
-        series,
-        "gradient_norm",
-        RULE,
-        severity,
-        evidence.step(at),
-        with_loss(evidence, message),
-        advice,
-    )
     # If the updates do not grow with the gradients, there is no feedback: large steps came first.
     updates = _total(evidence, UPDATE)
-    fed_back = not largest(updates[at:]) < _SURGE**2 * largest(updates[: max(at, 1)][:1])
-    return Suspect(finding, Cause.EXPLODING if fed_back else Cause.GRADIENT_SURGE, everywhere=True)
+    steady = largest(updates[at:]) < _SURGE**2 * first(updates)
+    cause = Cause.GRADIENT_SURGE if steady or _rate_was_raised(evidence, at) else Cause.EXPLODING
+    yield _suspect(evidence, series, at, message, advice, cause)
+
+
+def _total(evidence: Evidence, kind: str) -> Array:
+    norms = evidence[kind].norm
+    peak = largest(norms, axis=0)
+    total: Array = peak * np.sqrt(np.nansum(np.square(norms / peak), axis=0))
+    return total
+
+
+def _outgrew(evidence: Evidence, seen: slice) -> bool:
+    """Whether the gradients became larger than the weights had been."""
+    gradients = median(_total(evidence, WEIGHT_GRADIENT)[seen])
+    return not gradients < np.nan_to_num(first(_total(evidence, WEIGHT)), nan=1)
+
+
+def _rate_was_raised(evidence: Evidence, at: int) -> bool:
+    return bool(evidence.learning_rate[at] >= _SURGE * evidence.learning_rate[0] > 0)
+
+
+def _suspect(
+    evidence: Evidence, series: Series, at: int, message: str, advice: str, cause: Cause
+) -> Suspect:
+    severity: Severity = ERROR if evidence.ends_badly else WARNING
+    step, message = evidence.step(at), with_loss(evidence, message)
+    finding = shown_by(series, "gradient_norm", RULE, severity, step, message, advice)
+    return Suspect(finding, cause, everywhere=True)

@@ -14,7 +14,7 @@ from tb_layerlens.findings.finding import NOTE, WARNING, Severity, shown_by
 from tb_layerlens.findings.wording import since, with_loss
 from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.measurement import ALL_VALUES, NEAR_ONE, NEAR_ZERO, Array
-from tb_layerlens.records.names import ACTIVATION, ACTIVATION_GRADIENT
+from tb_layerlens.records.names import ACTIVATION
 
 RULE = "saturation"
 CHECKS = "Sigmoid and tanh units stuck at their limits"
@@ -31,10 +31,8 @@ def check(evidence: Evidence) -> Iterator[Suspect]:
     low, high = smallest(outputs["min"]), largest(outputs["max"])
     one_sided = low >= 0
     # The share at the limits is bounded by the mean square distance from the middle.
-    middle, reach = (
-        np.where(one_sided, 0.5, 0)[:, None],
-        np.where(one_sided, 0.5 - NEAR_ZERO, NEAR_ONE),
-    )
+    middle = np.where(one_sided, 0.5, 0)[:, None]
+    reach = np.where(one_sided, 0.5 - NEAR_ZERO, NEAR_ONE)
     at_most = evidence.lately((outputs["mean"] - middle) ** 2 + outputs["std"] ** 2) / reach**2
     least = _WITH_STALLED_LOSS * evidence.limits.saturated_share
     rows = where((low >= -1) & (high <= 1) & (at_most >= least))
@@ -51,11 +49,8 @@ def _can_saturate(evidence: Evidence, series: Series, row: int) -> bool:
     if "float" not in series.dtype or not model.is_learned(series.name):
         return False
     if function is not None:
-        # An LSTM's cell state is not squashed; it only happens to lie within ±1.
         return function in _SIGMOIDS + _TANHS
-    if series.layer in model.holders or (
-        model.traced and series.name not in evidence[ACTIVATION_GRADIENT].row
-    ):
+    if not evidence.may_be_activation(series):
         return False
     if smallest(outputs["min"][row]) < 0:
         return bool(largest(outputs["max"][row]) > NEAR_ONE)
@@ -80,12 +75,9 @@ def _examine(evidence: Evidence, series: Series, logged: Array, least: float) ->
     final = float(smallest(np.array([share(place) for place in places[-_LAST_STEPS:]])))
     if not final >= least:
         return None
-    begun = max(least, 0.9 * final) if not share(0) >= least else least
-    place = (
-        0
-        if share(0) >= begun
-        else bisect.bisect_left(places[:-1], True, key=lambda p: share(p) >= begun)
-    )
+    place = 0
+    if not share(0) >= min(0.9 * final, evidence.limits.saturated_share):
+        place = bisect.bisect_left(places[:-1], True, key=lambda one: share(one) >= 0.9 * final)
     at = int(logged[place])
     sudden = place > 0 and share(place - 1) < final / 2
     severity = _severity(evidence, series, at, min(final, share(place)), sudden)
@@ -111,11 +103,9 @@ def _severity(
 ) -> Severity | None:
     """Units that saturate bit by bit while the loss falls are only growing confident."""
     progress = evidence.progress
-    trained_before = (
-        evidence.starts_untrained is False and bool(evidence.model.trained) and progress.known
-    )
+    trained_before = progress.known and not evidence.starts_untrained
     unearned = sudden or (at == 0 and not trained_before)
-    stalled = progress.stalled(at) and (unearned or (at > 0 and not progress.learned()))
+    stalled = progress.stalled(at) and (unearned or (at > 0 and progress.stalled()))
     if evidence.model.is_output(series.name):
         return WARNING if stalled and unearned and not progress.learned() else None
     if stalled or (unearned and share >= evidence.limits.saturated_share):

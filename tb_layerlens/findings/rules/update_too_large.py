@@ -54,7 +54,7 @@ def check(evidence: Evidence) -> Iterator[Suspect]:
             f"At step {evidence.step(at):,}, one update changed {name} by "
             f"{number(ratios[row, at])} times its size{_as_did(others)}."
         )
-        rate = evidence.metrics.get("learning_rate", np.full(at + 1, np.nan))[at]
+        rate = evidence.learning_rate[at]
         advice = "Lower the learning rate" + (f" (it was {rate:.3g})" if rate > 0 else "")
         advice += " or warm it up, until a step changes weights by under 0.01 of their size."
         if severity == NOTE:

@@ -59,9 +59,7 @@ def _whole_model(evidence: Evidence, ratios: Array) -> Suspect | None:
         f"The weights barely move {since(evidence, at)}: even {series.name}, the fastest, changes "
         f"by {number(ratio)} of its size in a step."
     )
-    logged = float(
-        evidence.lately(evidence.metrics.get("learning_rate", np.full(len(fastest), np.nan)))
-    )
+    logged = float(evidence.lately(evidence.learning_rate))
     advice = "Raise the learning rate" + (f" (it is {logged:.3g})" if logged >= 0 else "")
     advice += " until a step changes weights by about 0.001 of their size."
     advice += " Check its schedule, gradient clipping and the scale of the loss."
@@ -71,8 +69,8 @@ def _whole_model(evidence: Evidence, ratios: Array) -> Suspect | None:
 
 
 def _warming_up(evidence: Evidence, fastest: Array) -> bool:
-    rates = evidence.metrics.get("learning_rate")
-    if rates is not None and not np.isnan(rates[-1]):
+    rates = evidence.learning_rate
+    if not np.isnan(rates[-1]):
         return bool(rates[-1] > largest(rates[: len(rates) * 3 // 4]))
     middle = np.abs(evidence.steps - evidence.step(0) - 0.45 * evidence.span) < 0.15 * evidence.span
     return bool(evidence.lately(fastest) > _WARM_UP_GROWTH * median(fastest[middle]))
