@@ -41,7 +41,8 @@ class SnapshotFiles:
             self._noted = True
             message = (
                 f"From step {step:,} on, snapshots were cut or left out to stay within "
-                f"max_snapshot_bytes={self._budget:,}. The statistics are complete."
+                f"max_snapshot_bytes={self._budget:,}, which all attempts of a run share. "
+                "The statistics are complete."
             )
             documents.append(Document(format.NOTE, {"message": message}))
         return documents
