@@ -8,12 +8,19 @@ from tensorboard.compat.proto import event_pb2
 from tensorboard.plugins.histogram import metadata
 from tensorboard.util.tensor_util import make_tensor_proto
 
-import tb_layerlens as ll
 from tb_layerlens import storage
+from tb_layerlens.failures import Failures
+from tb_layerlens.options import checked_options
 from tb_layerlens.reading import event_file
 from tb_layerlens.records import format
+from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.framing import frame
+from tb_layerlens.records.measuring import measure
+from tb_layerlens.records.names import Key, owner
+from tb_layerlens.records.step import StepRecord
+from tb_layerlens.writing.attempt import Start
 from tb_layerlens.writing.event_file import EventFile
+from tb_layerlens.writing.log import Log
 
 LAYERS = [f"block{block}/dense{index}" for block in range(25) for index in range(8)]
 SIZES = {
@@ -38,10 +45,17 @@ def arrays(random):
 def write_pattern(folder: Path) -> Path:
     """Returns the event file whose steps `LongRun` repeats."""
     random = np.random.default_rng(0)
-    with ll.Writer(folder, max_snapshot_bytes=0, strict=True) as writer:
-        for step in range(_DISTINCT_STEPS):
-            for name, kind, array in arrays(random):
-                writer.add(name, kind, array, step)
+    log = Log(checked_options(folder), Start(None), Failures(strict=True))
+    for step in range(_DISTINCT_STEPS):
+        measured = [
+            (
+                Series(name, kind, owner(Key(name, kind)), array.shape, array.dtype.name),
+                measure(array, unit_axis=-1 if kind == "activation" else None),
+            )
+            for name, kind, array in arrays(random)
+        ]
+        log.add(StepRecord(step, measured, {"loss": 1 + random.random()}))
+    log.close()
     return next(folder.rglob("events.*"))
 
 

@@ -11,7 +11,7 @@ from tb_layerlens.errors import LayerLensError, NotLoggedError, listing
 from tb_layerlens.plugin import bundle
 from tb_layerlens.plugin.context import prefixed
 from tb_layerlens.plugin.recording import Recorder
-from tb_layerlens.reading.discovery import find_runs
+from tb_layerlens.reading.run import some_runs
 from tb_layerlens.records.names import printable
 
 # Data and worker are base64, so nothing from a log can close its tag. The policy lets only our own
@@ -48,9 +48,7 @@ def build_report(root: storage.PathLike, max_bytes: int, only: Sequence[str] = (
     """Of the runs under `root`, or of those named in `only`."""
     location = storage.locate(root)
     title = storage.base_name(location)
-    found = find_runs(location)
-    if not found:
-        raise LayerLensError(f"There is no LayerLens run under {root}.")
+    found = some_runs(root)
     if unknown := [name for name in only if name not in found]:
         raise NotLoggedError(f"There is no run {unknown[0]!r}. Runs: {listing([*found])}.")
     prefix = title if "." in found else ""

@@ -36,7 +36,7 @@ def test_a_report_merges_steps_to_fit(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["empty"], "no LayerLens run"), (["logs", "--run", "b"], "no run 'b'. Runs: a")],
+    [(["empty"], "no LayerLens logs"), (["logs", "--run", "b"], "no run 'b'. Runs: a")],
 )
 def test_the_command_names_what_is_wrong(tmp_path, monkeypatch, capsys, arguments, cause):
     monkeypatch.chdir(tmp_path)

@@ -53,7 +53,9 @@ export function Profile({ title, names, cells, scale, format, ratio, palette, on
         if (row < LEAST_ROW_FOR_NUMBERS) continue;
         // A bar can have nearly the colour of the page.
         context.strokeRect(left, middle - thickness / 2, length, thickness);
-        const text = Number.isNaN(value) ? "NaN" : format(value);
+        const text = Number.isNaN(value)
+          ? "NaN or ∞"
+          : format(value) + (broken ? ", NaN or ∞" : "");
         const room = context.measureText(text).width + 8;
         const inside = left + length + room > width && left < room;
         const start =

@@ -82,7 +82,7 @@ export function Ridges({
         context.fillStyle = color;
         context.fill();
         context.globalAlpha = 1;
-        strokeLine(context, points.slice(1, -1), palette.page, other.length > 0 ? 0.3 : 0.75);
+        strokeLine(context, points.slice(1, -1), palette.page, other.length > 0 ? 0.3 : 0.5);
         const base = baseline(one.step) * height;
         if (one.zeros > 0 && !magnitude) {
           const at = Math.min(width - 1, Math.max(1, x.position(0) * width));

@@ -41,11 +41,13 @@ function roundNumbers(low: number, high: number, count: number): number[] {
 function roundPowers(low: number, high: number, count: number): number[] {
   const [from, to] = [Math.log10(low), Math.log10(high)];
   if (to - from < 1) return roundNumbers(low, high, count);
-  if (to - from > count) return roundNumbers(from, to, count).map((power) => 10 ** power);
+  if (to - from > 3 * count) return roundNumbers(from, to, count).map((power) => 10 ** power);
+  const every = Math.ceil((to - from) / count);
   const factors = (to - from) * 2 <= count || to - from < 2 ? [1, 3] : [1];
   const length = Math.ceil(to - from) + 1;
-  return Array.from({ length }, (_, index) => 10 ** (Math.floor(from) + index))
-    .flatMap((decade) => factors.map((factor) => factor * decade))
+  return Array.from({ length }, (_, index) => Math.floor(from) + index)
+    .filter((power) => power % every === 0)
+    .flatMap((power) => factors.map((factor) => factor * 10 ** power))
     .filter((value) => value >= low && value <= high);
 }
 

@@ -1,0 +1,66 @@
+"""Merges cells so that no spike and no NaN is lost: the lowest, the highest, and all marks stay."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tb_layerlens.reading.cache import Cache
+from tb_layerlens.reading.data import RunData
+from tb_layerlens.records.measurement import Array
+from tb_layerlens.views.metrics import evaluate
+
+Envelope = dict[str, Array]
+"""`low`, `high` and `marks`, each columns × rows. Where nothing is merged there is no `high`."""
+
+_MERGES = {"low": np.fmin, "high": np.fmax, "marks": np.bitwise_or}
+_FLOAT32 = np.finfo(np.float32)
+_ENTRY_BYTES = 1_024
+
+_ENVELOPES = Cache(48 * 2**20)
+
+
+def of_kind(
+    data: RunData, kind: str, metrics: Sequence[str], steps: Sequence[int], stride: int
+) -> list[Envelope]:
+    """Each metric of all tensors. Reading all costs little more than one, and the next none."""
+    place = (data.revision, kind, *steps[:1], *steps[-1:], stride)
+    found: dict[str, Envelope] = {metric: _ENVELOPES.get((metric, place)) for metric in metrics}
+    if missing := [metric for metric in metrics if found[metric] is None]:
+        values, marks = evaluate(data, kind, missing, data.names(kind), steps)
+        for metric, own in zip(missing, values, strict=True):
+            found[metric] = over_steps(own, marks, stride)
+            size = sum(array.nbytes for array in found[metric].values())
+            _ENVELOPES.put((metric, place), found[metric], size + _ENTRY_BYTES)
+    return list(found.values())
+
+
+def over_steps(values: Array, marks: Array, stride: int) -> Envelope:
+    """`values` and `marks` are steps × rows; every `stride` steps become a column."""
+    envelope = {"low": _narrowed(values), "marks": marks}
+    return _merged(envelope, stride) if stride > 1 else envelope
+
+
+def over_rows(envelope: Envelope, per_row: int) -> Envelope:
+    if per_row == 1:
+        return envelope
+    merged = _merged({part: array.T for part, array in envelope.items()}, per_row)
+    return {part: array.T for part, array in merged.items()}
+
+
+def _merged(envelope: Envelope, count: int) -> Envelope:
+    """Several times faster than `reduceat`, which is slow along the first axis."""
+    merged = {}
+    for part, merge in _MERGES.items():
+        array = envelope.get(part, envelope["low"])
+        merged[part] = array[::count].copy()
+        for offset in range(1, min(count, len(array))):
+            rows = array[offset::count]
+            merge(merged[part][: len(rows)], rows, out=merged[part][: len(rows)])
+    return merged
+
+
+def _narrowed(values: Array) -> Array:
+    """As float32, unless that would turn a value into zero or infinity."""
+    sizes = abs(values)
+    beyond = (sizes > _FLOAT32.max) | ((sizes < _FLOAT32.tiny) & (sizes > 0))
+    return values if beyond.any() else values.astype(np.float32)
