@@ -71,7 +71,7 @@ def _opened(file: File) -> Iterator[Any]:
 
 
 class _HeapGuard:
-    """Checks each heap of strings before the library does, which never returns from a zeroed one."""
+    """Checks each heap of strings first: the library never returns from a zeroed one."""
 
     def __init__(self, stream: io.RawIOBase, file: File) -> None:
         self._stream, self._file = stream, file

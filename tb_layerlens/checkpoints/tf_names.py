@@ -26,8 +26,13 @@ _BOOKKEEPING = re.compile(
 _UNNAMED = re.compile(r"(?:Variable(?:_\d+)?)?")
 _METRIC_HOLDERS = {"metrics", "_metrics", "_compile_metrics", "_loss_tracker", "_metrics_in_order"}
 _MODEL_MARKS = {"keras_api", "layer_with_weights-0", "_operations", "_functional", "_layers"}
-_KERAS_MARKS = _MODEL_MARKS | {"_all_variables", "_compiled_trainable_state", "_iterations"}
-_OPTIMIZER_MARKS = ({"_iterations"}, {"iter", "decay"}, {"iter", "learning_rate"}, {"beta1_power"})
+_KERAS_MARKS = _MODEL_MARKS | {"_all_variables", "_compiled_trainable_state", "_learning_rate"}
+_OPTIMIZER_MARKS = (
+    {"_iterations"},
+    {"iterations", "_variables"},
+    {"iter", "decay"},
+    {"beta1_power"},
+)
 _TRAINED = "_trainable_variables"  # Keras 3's optimizers hold the model's own weights under this.
 _EXPORTED_COPY = "_all_variables/"
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -64,12 +69,12 @@ def from_objects(
     if saved_model and not all(name for _, name in variables.values()):
         exported = _names_in_saved_model(saved_model)
     names = {node: name or exported.get(node, "") for node, name in variables.values()}
-    uses = Counter(names.values())
+    uses, slots = Counter(names.values()), graph.slot_names(names)
     entries, paths = [], {}
     for key, (node, _) in variables.items():
         name = names[node]
-        if uses[name] > 1 and node in graph.slot_of:
-            name = _by_slot(name, names.get(graph.slot_of[node], ""))
+        if uses[name] > 1 and node in slots:
+            name = _by_slot(name, slots[node])
         paths[key] = graph.paths.get(node, key.removesuffix(_VALUE))
         role = graph.role(node)
         if role == WEIGHT and _is_bookkeeping(name, tensors[key]):
@@ -110,11 +115,10 @@ class _Objects:
         } | {0}
         self._trained = {v for o in optimizers for v in self._listed(o, _TRAINED)}
         self._state = {slot.slot_id for node in nodes for slot in node.slots}
-        self.slot_of: dict[int, int] = {}
+        self._optimizers = optimizers
         for optimizer in optimizers:
-            self.slot_of |= self._slots_of_trained(optimizer)
             self._state |= {*self._children[optimizer].values()}
-            self._state |= self._listed(optimizer, "_variables")
+            self._state.update(self._listed(optimizer, "_variables"))
         self._metrics = {
             variable
             for children in self._children
@@ -145,18 +149,21 @@ class _Objects:
                 waiting += reversed(self._children[node].values())
         return order
 
-    def _slots_of_trained(self, optimizer: int) -> dict[int, int]:
-        """Keras 3 keeps each kind of slot in a list that runs parallel to the weights."""
-        lists = {name: self._children[node] for name, node in self._children[optimizer].items()}
-        trained = lists.pop(_TRAINED, {})
-        slots: dict[str, int] = next(
-            (found for found in lists.values() if found.keys() == trained.keys()), {}
-        )
-        return {trained[position]: slot for position, slot in slots.items()}
+    def slot_names(self, names: Mapping[int, str]) -> dict[int, str]:
+        """The name of a slot of each weight. Keras 3 makes its slots in the order of the weights."""
+        found: dict[int, str] = {}
+        for optimizer in self._optimizers:
+            trained = self._listed(optimizer, _TRAINED)
+            slots = [names.get(node, "") for node in self._listed(optimizer, "_variables")]
+            kind = slots[-1].rpartition("_")[2] if slots else ""
+            slots = [slot for slot in slots if slot.endswith(f"_{kind}")]
+            if len(slots) == len(trained):
+                found |= zip(trained, slots, strict=True)
+        return found
 
-    def _listed(self, node: int, attribute: str) -> set[int]:
+    def _listed(self, node: int, attribute: str) -> list[int]:
         held = self._children[node].get(attribute)
-        return set() if held is None else set(self._children[held].values())
+        return [] if held is None else list(self._children[held].values())
 
     def _reach(self, starts: list[int], may_enter: Callable[[int], bool]) -> dict[int, str]:
         """The shortest path of attribute names to each object."""

@@ -50,7 +50,7 @@ def assert_holds(checkpoint, expected):
 def random_bits(dtype, shape=(3, 5), seed=0):
     """Any bit pattern, so NaNs with payloads and subnormals too."""
     dtype, random = np.dtype(dtype), np.random.default_rng(seed)
-    if dtype == bool:
+    if dtype.kind == "b":
         return random.random(shape) < 0.5
     data = random.bytes(int(np.prod(shape)) * dtype.itemsize)
     return np.frombuffer(data, dtype).reshape(shape).copy()

@@ -72,7 +72,7 @@ def test_a_url_is_read_through_fsspec(tmp_path):
 def test_a_corner_of_a_large_tensor_takes_little_memory(tmp_path, shape):
     values = np.arange(4_000_000, dtype="float64").reshape(shape)
     save_file({"w": values}, tmp_path / "m.safetensors")
-    region = tuple(slice(size // 2, size) for size in shape[:-1]) + (slice(5, 9),)
+    region = (*(slice(size // 2, size) for size in shape[:-1]), slice(5, 9))
     ll.open_checkpoint(tmp_path)
     tracemalloc.start()
     corner = ll.open_checkpoint(tmp_path).entry("w").tensor[region]

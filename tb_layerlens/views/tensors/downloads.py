@@ -11,6 +11,7 @@ from tb_layerlens.checkpoints.comparison import shape_text
 from tb_layerlens.checkpoints.entries import Array, Checkpoint, Tensor, is_numeric
 from tb_layerlens.checkpoints.tensors import blocks
 from tb_layerlens.errors import LayerLensError
+from tb_layerlens.views.cells import inert
 from tb_layerlens.views.tensors.listing import row, stats_of
 from tb_layerlens.views.tensors.tiles import as_text
 
@@ -34,13 +35,13 @@ def tensor_csv(name: str, tensor: Tensor) -> Iterator[bytes]:
     matrix = len(tensor.shape) > 1
     outer, width = (tensor.shape[:-1], tensor.shape[-1]) if matrix else (tensor.shape, 1)
     labels = [f"{name} axis {axis}" for axis in range(len(outer))]
-    yield _lines([[*map(_inert, labels), *(range(width) if matrix else [_inert(name)])]])
+    yield _lines([[*map(inert, labels), *(range(width) if matrix else [inert(name)])]])
     done, cells = 0, list[str]()
     for block in blocks(tensor) if prod(tensor.shape) else ():
         if is_numeric(block.dtype):
             cells += _portable(block).astype(str).tolist()
         else:
-            cells += (_inert(as_text(value)) for value in block)
+            cells += (inert(as_text(value)) for value in block)
         count = len(cells) // width
         yield _lines(
             [*np.unravel_index(done + at, outer), *cells[at * width : (at + 1) * width]]
@@ -59,17 +60,11 @@ def list_csv(checkpoint: Checkpoint) -> Iterator[bytes]:
             stats = None
         texts = [listed.name, listed.key, listed.kind, shape_text(entry.shape), listed.dtype]
         numbers = [getattr(stats, name, "") for name in _STATISTICS]
-        yield _lines([[*map(_inert, texts), entry.size, *numbers]])
+        yield _lines([[*map(inert, texts), entry.size, *numbers]])
 
 
 def _portable(values: Array) -> Array:
     return values if values.dtype.type.__module__ == "numpy" else values.astype(np.float32)
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
-    is_formula = text.lstrip().startswith(tuple("=+-@")) or text.startswith(tuple("\t\r\n"))
-    return f"'{text}" if is_formula else text
 
 
 def _lines(rows: Iterable[Iterable[object]]) -> bytes:
