@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tb_layerlens.capture.connectivity import branch_graphs, declared_sources
+from tb_layerlens.capture.eager_ops import EagerOp, EagerOps
 from tb_layerlens.capture.notes import (
     CallNote,
     InputNote,
@@ -19,6 +20,8 @@ from tb_layerlens.capture.notes import (
 )
 from tb_layerlens.capture.plan import Argument, Flows, Source
 from tb_layerlens.capture.private_tf import tensor_id
+
+__all__ = ["EagerOp", "EagerOps", "find_flows"]
 
 # These use their input's shape, not its values.
 _SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
@@ -32,44 +35,6 @@ _BODY_ATTRS = {
 
 _Mark = tuple[int, Source]
 """A note that gave a tensor out (−1 for an argument), and the tensor as that note's output."""
-
-
-class EagerOp(NamedTuple):
-    type: str
-    name: str
-    inputs: Sequence[int]
-    outputs: Sequence[tuple[int, Any, Any]]
-    """Each one's id, dtype and shape."""
-
-
-class EagerOps:
-    """The ops of an eager step; `report` is an op callback."""
-
-    def __init__(self) -> None:
-        self.ops: list[EagerOp] = []
-
-    def report(
-        self,
-        op_type: str,
-        inputs: Any,
-        attrs: Any,
-        outputs: Any,
-        op_name: Any = None,
-        graph: Any = None,
-    ) -> None:
-        if graph is None:
-            self.ops.append(
-                EagerOp(
-                    op_type,
-                    f"{tf.get_current_name_scope()}/{op_type}".lstrip("/"),
-                    [
-                        tensor_id(one)
-                        for one in tf.nest.flatten(inputs)
-                        if isinstance(one, tf.Tensor)
-                    ],
-                    [(tensor_id(one), one.dtype, one.shape) for one in outputs],
-                )
-            )
 
 
 def find_flows(
@@ -129,6 +94,14 @@ class _Lineage:
             for output, one in enumerate(note.outputs)
             if one.logits is not None and (not note.is_selected or _looked_through(one))
         }
+        # A padding mask travels beside the data, and Keras does not count it as a connection.
+        self._masks = {
+            _key(one.mask)
+            for note in notes
+            if isinstance(note, CallNote)
+            for one in note.outputs
+            if isinstance(one.mask, tf.Tensor)
+        }
 
     def _given_out(self, note: Note) -> Sequence[Any]:
         if isinstance(note, InputNote):
@@ -172,7 +145,7 @@ class _Lineage:
             op_type, output, inputs = self._producer(tensor, key)
             if op_type in _BATCH_OPS:
                 found[Argument(self._argument_count + output, "input"), 0] = None
-            elif op_type not in _SHAPE_OPS:
+            elif op_type not in _SHAPE_OPS and key not in self._masks:
                 waiting += reversed(inputs)
         return list(found)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tb_layerlens.capture import private_tf
-from tb_layerlens.capture.lineage import EagerOp
+from tb_layerlens.capture.eager_ops import EagerOp, as_graph
 from tb_layerlens.graphs.op_graph import pack_trace
 from tb_layerlens.records import format
 from tb_layerlens.records.step import Document
@@ -95,7 +95,7 @@ def trace_document(
         "signature": signature[:_MOST_SIGNATURE_LENGTH],
     }
     if index >= _MOST_GRAPHS:
-        return Document(format.TRACE, body)
+        return Document(format.TRACE, {**body, "graph": False})
     by_handle = {}
     for variable in graph.variables:
         for part in getattr(variable, "values", None) or [variable]:
@@ -112,25 +112,6 @@ def trace_document(
 
 def eager_document(ops: Sequence[EagerOp], names_by_handle: dict[int, str]) -> Document:
     """The ops that an eager step ran, in the form of a trace."""
-    graph = tf.compat.v1.GraphDef()
-    made: dict[int, str] = {}
-    variables: dict[str, str] = {}
-    uses: Counter[str] = Counter()
-    for op in ops:
-        for handle in op.inputs:
-            if handle in names_by_handle and handle not in made:
-                made[handle] = graph.node.add(
-                    name=f"variable_{len(variables)}", op="Placeholder"
-                ).name
-                graph.node[-1].attr["dtype"].type = tf.resource.as_datatype_enum
-                variables[made[handle]] = names_by_handle[handle]
-        name = f"{op.name}_{uses[op.name]}" if uses[op.name] else op.name
-        uses[op.name] += 1
-        node = graph.node.add(
-            name=name, op=op.type, input=[made[i] for i in op.inputs if i in made]
-        )
-        for position, (output, _, shape) in enumerate(op.outputs):
-            made[output] = f"{name}:{position}" if position else name
-            node.attr["_output_shapes"].list.shape.append(shape.as_proto())
-    body = {"function": "eager step", "index": 0, "ops": len(ops), "signature": ""}
+    graph, variables = as_graph(ops, names_by_handle)
+    body = {"function": "eager step", "index": 0, "ops": len(graph.node), "signature": ""}
     return Document(format.TRACE, body, pack_trace(graph.SerializeToString(), variables))

@@ -67,6 +67,16 @@ class OpMap:
                     chosen.add(index)
         return chosen
 
+    def scopes_named(self, layer: str) -> set[str]:
+        """The name scopes that end in a layer's path: for calls whose own scope is not known."""
+        path = tuple(layer.split("/"))
+        return {
+            "/".join(scope[:end])
+            for scope in {op.scope for op in self.ops}
+            for end in range(len(path), len(scope) + 1)
+            if scope[end - len(path) : end] == path
+        }
+
     def describe(self, index: int) -> dict[str, Any]:
         op = self.ops[index]
         return {

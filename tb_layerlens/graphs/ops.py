@@ -11,6 +11,7 @@ from tb_layerlens.graphs.limits import MAX_DEPTH, MAX_LINKS, MAX_OPS, GraphError
 from tb_layerlens.graphs.op_graph import VARIABLE_ATTR
 
 _CALLS: Final = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+_ARGUMENTS: Final = frozenset({"Placeholder", "_Arg"})
 _VARIABLES: Final = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 _GRADIENT_SCOPE: Final = re.compile(r"gradient_tape|gradients(_\d+)?")
 _BODIES: Final = {
@@ -76,7 +77,7 @@ def expand(graph_defs: Sequence[Any]) -> OpGraph:
         expansion.functions = {f.signature.name: f for f in graph.library.function}
         expansion.add(graph.node, _Frame((f"graph {index}",) if len(graph_defs) > 1 else ()), ())
     expansion.connect()
-    _name_anonymous_variables(expansion.ops)
+    _place_variables(expansion.ops)
     return OpGraph(expansion.ops, frozenset(expansion.bodies))
 
 
@@ -224,7 +225,7 @@ def _variable_name(node: Any) -> str | None:
     if node.op in _VARIABLES:
         shared = node.attr["shared_name"].s if "shared_name" in node.attr else b""
         return shared.decode(errors="replace") or str(node.name)
-    if node.op not in ("Placeholder", "_Arg"):
+    if node.op not in _ARGUMENTS:
         return None
     if VARIABLE_ATTR in node.attr:
         return str(node.attr[VARIABLE_ATTR].s.decode(errors="replace"))
@@ -232,10 +233,14 @@ def _variable_name(node: Any) -> str | None:
     return "" if types_pb2.DT_RESOURCE in types else None
 
 
-def _name_anonymous_variables(ops: Sequence[Op]) -> None:
-    """Others' traces hold no variable names: the best there is, is who reads one first."""
+def _place_variables(ops: Sequence[Op]) -> None:
+    """An argument that is a variable goes beside its first reader, and lacking a name takes its."""
+    unplaced = {i for i, op in enumerate(ops) if op.variable is not None and op.type in _ARGUMENTS}
     for op in ops:
         for source in op.inputs:
-            if (variable := ops[source.op]).variable == "":
-                variable.variable = f"{op.name.removesuffix('/ReadVariableOp')} (resource)"
+            if source.op in unplaced:
+                unplaced.remove(source.op)
+                variable = ops[source.op]
                 variable.scope = op.scope
+                reader = op.name.removesuffix("/ReadVariableOp")
+                variable.variable = variable.variable or f"{reader} (resource)"

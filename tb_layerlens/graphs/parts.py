@@ -46,7 +46,8 @@ def split(ops: Sequence[Op]) -> Parts:
     written = {i: v for i in range(len(ops)) if (v := _written_variable(ops, i)) is not None}
     updating = reach(after.intersection(written), sources) & after
     for index in after:
-        is_gradient = index in before or not updating
+        # The tape sums the gradients of a shared weight outside its name scope.
+        is_gradient = index in before or not updating or ops[index].type == "AddN"
         part[index] = GRADIENT if is_gradient else OPTIMIZER if index in updating else FORWARD
     # Step counters and schedules use no gradient, but stand in the optimizer's name scope.
     scopes = {ops[i].scope[0] for i in updating - before if ops[i].scope}

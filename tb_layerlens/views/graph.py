@@ -50,14 +50,14 @@ def layer_ops(ops: OpMap, structure: Structure, name: str) -> set[int]:
     layer = known.get(name) or next((layer for layer, call in calls if call.name == name), None)
     if layer is None:
         raise NotLoggedError(f"There is no layer {name!r}. Layers: {listing([*known])}.")
-    scopes = [call.scope for call in layer.calls if call.name == name]
+    scopes = {call.scope for call in layer.calls if call.name == name and call.scope}
     weights = {
         weight.name
         for other in structure.layers
         if other is layer or other.name.startswith(f"{layer.name}/")
         for weight in other.weights
     }
-    chosen = ops.of_layer(scopes or [call.scope for call in layer.calls], weights)
+    chosen = ops.of_layer(scopes or ops.scopes_named(layer.name), weights)
     if not chosen:
         raise NotLoggedError(
             f"No op of this trace lies in the name scope of {name!r}. It may compute nothing, or "

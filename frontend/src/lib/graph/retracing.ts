@@ -19,6 +19,10 @@ export function describeRetracing(all: Trace[]): { text: string; isWorrying: boo
   const [first, last] = [traces[0], traces.at(-1)];
   if (!first || !last) return null;
   const retraces = traces.length - 1;
+  if (first.function === "eager step") {
+    const text = "The step runs eagerly. Its ops are those that the first logged step ran.";
+    return { text, isWorrying: false };
+  }
   if (retraces === 0) {
     return { text: `${subject} was traced once: ${plural(first.ops, "op")}.`, isWorrying: false };
   }

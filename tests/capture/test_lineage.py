@@ -1,0 +1,205 @@
+"""`run.graph()` against Keras' own connectivity, and against graphs worked out by hand."""
+
+from itertools import pairwise
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import tb_layerlens as ll
+
+X = np.random.default_rng(0).normal(size=(4, 4)).astype("float32")
+both_modes = pytest.mark.parametrize("eager", [False, True], ids=["traced", "eager"])
+
+
+def fitted(tmp_path, model, x=X, y=X, eager=False, loss="mse", **options):
+    model.compile("sgd", loss, run_eagerly=eager)
+    lens = ll.LayerLens(tmp_path, strict=True, max_snapshot_bytes=0, **options)
+    model.fit(x, y, batch_size=4, verbose=0, callbacks=[lens])
+    return ll.read(tmp_path).graph()
+
+
+def watched(tmp_path, loss_of, variables, eager, **options):
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = loss_of(x)
+        for variable, gradient in zip(variables, tape.gradient(loss, variables), strict=True):
+            variable.assign_sub(0.01 * gradient)
+        return loss
+
+    with ll.watch(step if eager else tf.function(step), tmp_path, strict=True, **options) as run:
+        run(tf.constant(X))
+    return ll.read(tmp_path).graph()
+
+
+def paths(*texts):
+    return {pair for text in texts for pair in pairwise(text.split())}
+
+
+def keras_edges(model):
+    """From the history that Keras keeps on its symbolic tensors, looking through plain ops."""
+
+    def sources(tensor):
+        operation, node, _ = tensor._keras_history
+        if isinstance(operation, layers.Layer):
+            return {operation.name}
+        return set().union(*map(sources, operation._inbound_nodes[node].input_tensors))
+
+    return {
+        (source, layer.name)
+        for layer in model.layers
+        for tensor in layer._inbound_nodes[0].input_tensors
+        for source in sources(tensor)
+    } | {(source, "loss") for output in model.outputs for source in sources(output)}
+
+
+class Wired(keras.Model):
+    """Dense layers `a` to `d`, joined as `wiring(model, x)` says."""
+
+    def __init__(self, wiring, **others):
+        super().__init__()
+        self.wiring = wiring
+        for name in "abcd":
+            setattr(self, name, layers.Dense(4, name=name))
+            getattr(self, name).build((None, 4))
+        for name, layer in others.items():
+            setattr(self, name, layer)
+
+    def call(self, x):
+        return self.wiring(self, x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "size", "eager"),
+    [("ResNet50", 32, True), ("MobileNetV3Small", 32, False), ("InceptionV3", 75, True)],
+)
+def test_applications_agree_with_keras(tmp_path, name, size, eager):
+    model = getattr(keras.applications, name)(weights=None, input_shape=(size, size, 3), classes=3)
+    for layer in model.layers[:-4]:
+        layer.trainable = False  # The graph is the same, and the test much quicker.
+    images, loss = np.ones((2, size, size, 3), "float32"), "sparse_categorical_crossentropy"
+    graph = fitted(tmp_path, model, images, np.arange(2), eager, loss, layers="^predictions$")
+    assert set(graph.nodes) == {layer.name for layer in model.layers} | {"loss"}
+    assert set(graph.edges) == keras_edges(model)
+
+
+@both_modes
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_several_inputs_outputs_and_layers_that_do_nothing(tmp_path, eager, activation):
+    left, right = keras.Input((4,), name="left"), keras.Input((4,), name="right")
+    same = layers.Identity(name="same")(layers.Dense(4, name="a")(left))
+    linear = layers.Activation("linear", name="linear")(same)
+    logits = layers.Dense(4, name="logits")(linear * right)
+    outputs = [layers.Activation(activation, name="odds")(logits), layers.Dense(4)(same)]
+    model = keras.Model([left, right], outputs)
+    loss = ["categorical_crossentropy" if activation == "softmax" else "binary_crossentropy", "mse"]
+    graph = fitted(tmp_path, model, [X, X], [np.eye(4), X], eager, loss)
+    assert set(graph.edges) == keras_edges(model)
+
+
+@both_modes
+def test_a_skip_around_a_layer_that_does_nothing(tmp_path, eager):
+    x = keras.Input((4,), name="x")
+    a = layers.Dense(4, name="a")(x)
+    skipped = layers.Dropout(0.0, name="dropout")(a)
+    model = keras.Model(x, layers.Add(name="add")([a, layers.Dense(4, name="b")(skipped)]))
+    assert set(fitted(tmp_path, model, eager=eager).edges) == keras_edges(model)
+
+
+@both_modes
+def test_a_skip_inside_a_nested_model_starts_outside_it(tmp_path, eager):
+    x = keras.Input((4,))
+    add = layers.Add(name="add")([x, layers.Identity(name="same")(x)])
+    block = keras.Model(x, add, name="block")
+    model = keras.Sequential([keras.Input((4,), name="x"), layers.Dense(4, name="a"), block])
+    edges = set(fitted(tmp_path, model, eager=eager).edges)
+    assert edges == paths("x a block/same block/add loss", "a block/add")
+
+
+@both_modes
+def test_residuals_gates_and_shared_layers(tmp_path, eager):
+    def wiring(m, x):
+        h = m.a(x)
+        h = h + m.b(h) * tf.sigmoid(m.c(x))
+        return m.b(m.d(h)) + tf.zeros(tf.shape(h))  # A shape is not data.
+
+    graph = fitted(tmp_path, Wired(wiring), eager=eager)
+    assert graph.nodes == ["input", "a", "b", "c", "d", "b#2", "loss"]
+    assert set(graph.edges) == paths("input a b d b#2 loss", "a d", "input c d")
+
+
+@both_modes
+def test_edges_join_the_innermost_layers_of_nested_models(tmp_path, eager):
+    block = keras.Sequential([layers.Dense(4, name="p"), layers.ReLU(name="q")], name="block")
+    model = Wired(lambda m, x: m.b(m.block(m.block(m.a(x)) + x)), block=block)
+    model.c.trainable = model.d.trainable = False
+    assert set(fitted(tmp_path, model, eager=eager).edges) == paths(
+        "input a block/p block/q block/p#2 block/q#2 b loss", "input block/p#2"
+    )
+
+
+@both_modes
+@pytest.mark.filterwarnings("ignore:Layer .rnn.")
+def test_a_state_is_an_edge_and_a_mask_is_not(tmp_path, eager):
+    words = keras.Input((3,), dtype="int32", name="words")
+    embedded = layers.Embedding(5, 4, mask_zero=True, name="embed")(words)
+    last, state = layers.SimpleRNN(4, return_state=True, name="rnn")(embedded)
+    model = keras.Model(words, layers.Dense(4, name="a")(state) + last)
+    graph = fitted(tmp_path, model, np.array([[1, 2, 0]] * 4), eager=eager)
+    assert set(graph.edges) == keras_edges(model)
+
+
+@both_modes
+def test_attention_shows_its_inner_layers(tmp_path, eager):
+    x = keras.Input((2, 4), name="x")
+    model = keras.Model(x, layers.MultiHeadAttention(2, 2, name="mha")(x, x) + x)
+    data = np.ones((4, 2, 4), "float32")
+    edges = set(fitted(tmp_path, model, data, data, eager).edges)
+    assert {("x", f"mha/{part}") for part in ("query", "key", "value")} <= edges
+    assert paths("mha/value mha/attention_output loss", "x loss") <= edges
+
+
+def test_layers_inside_branches_and_loops(tmp_path):
+    def wiring(m, x):
+        h = m.a(x)
+        h = tf.cond(tf.constant(1.0) > tf.random.uniform(()), lambda: m.b(h), lambda: h * 2)
+        _, h = tf.while_loop(lambda i, _: i < 2, lambda i, h: (i + 1, m.c(h)), (0, h))
+        return m.d(h)
+
+    edges = set(fitted(tmp_path, Wired(wiring)).edges)
+    assert edges == paths("input a b c d loss", "a c")
+
+
+def test_data_that_only_passes_through_a_branch_or_function_keeps_its_way(tmp_path):
+    double = tf.function(lambda p: p * 2)
+
+    def wiring(m, x):
+        a, b = m.a(x), m.b(x)
+        a, b = tf.cond(tf.random.uniform(()) < 2, lambda: (a + 1, b), lambda: (a, b + 1))
+        return m.c(double(a)) + m.d(b)
+
+    assert set(fitted(tmp_path, Wired(wiring)).edges) == paths("input a c loss", "input b d loss")
+
+
+@both_modes
+def test_a_watched_loop_has_a_graph(tmp_path, eager):
+    model = Wired(lambda m, x: m.b(m.a(x)) - m.c(x))
+    variables = [layer.kernel for layer in (model.a, model.b, model.c)]
+    graph = watched(tmp_path, lambda x: tf.reduce_mean(model(x)), variables, eager, model=model)
+    assert set(graph.edges) == paths("input a b loss", "input c loss")
+
+
+@both_modes
+def test_taps_have_a_graph(tmp_path, eager):
+    first, second = tf.Variable(X, name="w1"), tf.Variable(X, name="w2")
+
+    def loss_of(x):
+        hidden = ll.tap("hidden", tf.nn.relu(x @ first))
+        gate = ll.tap("gate", tf.sigmoid(x))
+        return tf.reduce_mean(ll.tap("out", (hidden * gate) @ second) ** 2)
+
+    graph = watched(tmp_path, loss_of, [first, second], eager)
+    assert set(graph.edges) == paths("x hidden out loss", "x gate out")
