@@ -39,6 +39,12 @@ def build_table(
     scalars: Iterable[Parts],
 ) -> Table:
     """`scalars` has the records of each of `steps`."""
+    if len(distinct := list(dict.fromkeys(names))) < len(names):
+        table = build_table(kind, columns, distinct, steps, scalars)
+        row_of = {name: row for row, name in enumerate(distinct)}
+        again = [row_of[name] for name in names]
+        repeated = {column: array[again] for column, array in table.columns.items()}
+        return Table(names, table.steps, table.present[again], repeated)
     wanted = set(columns)
     stored = sorted(wanted - {"norm"} | set(_NORM_NEEDS if "norm" in wanted else ()))
     with Query() as query:
@@ -124,12 +130,13 @@ class _Rows:
                 continue
             if stream not in self._placements:
                 ids = stream.ids(self._query)
-                self._query.spend(24 * len(self._keys), "so many attempts")
                 self._placements[stream] = _Placement([ids.get(key, -1) for key in self._keys])
+                self._query.spend(self._placements[stream].memory, "so many attempts")
             source, target = self._placements[stream].of(record.columns["id"])
-            present[at, target] = True
-            for column, array in values.items():
-                array[at, target] = record.columns[column].take(source)
+            if len(source):
+                present[at][target] = True
+                for column, array in values.items():
+                    array[at][target] = record.columns[column].take(source)
 
     def merged(self, parts: Parts) -> tuple[Mapping[str, Array], Array]:
         """All workers' statistics together, and which keys have any."""
@@ -146,17 +153,17 @@ class _Placement:
     """Which rows of a stream's records go to which rows of a table. Most steps agree on that."""
 
     def __init__(self, wanted_ids: Sequence[int]) -> None:
-        self._wanted = np.array(wanted_ids, np.int64)
+        # The last entry stays -1, for all higher ids.
+        self._rows = np.full(max(wanted_ids, default=0) + 2, -1, np.int32)
+        self._rows[wanted_ids] = np.arange(len(wanted_ids))
+        self._rows[-1] = -1
+        self.memory = self._rows.nbytes + 16 * len(wanted_ids)
         self._last_ids: tuple[str, bytes] | None = None
 
-    def of(self, ids: Array) -> tuple[Array, Array | slice]:
+    def of(self, ids: Array) -> tuple[Array, Array]:
         if (seen := (ids.dtype.char, ids.tobytes())) != self._last_ids:
             self._last_ids = seen
-            # The last entry stays -1, for the ids that are not wanted or not known.
-            rows = np.full(max(int(ids.max(initial=0)), self._wanted.max(initial=0)) + 2, -1)
-            rows[ids] = np.arange(len(ids))
-            source = rows[self._wanted]
-            target = np.flatnonzero(source >= 0)
-            self._source = source[target]
-            self._target: Array | slice = slice(None) if len(target) == len(source) else target
+            rows = self._rows.take(ids, mode="clip")
+            self._source = (rows >= 0).nonzero()[0]
+            self._target = rows.take(self._source).astype(np.intp)
         return self._source, self._target

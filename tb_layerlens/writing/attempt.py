@@ -51,7 +51,7 @@ class AttemptFiles:
         self._catalog: dict[Key, tuple[int, Series]] = {}
         self._absences: dict[Key, tuple[Absence, int]] = {}
         self._structure: Structure | None = None
-        manifest = {
+        self._manifest: dict[str, Any] = {
             "version": format.VERSION,
             "writer": f"tb-layerlens {__version__}",
             "attempt": number,
@@ -59,7 +59,7 @@ class AttemptFiles:
             "start_step": start.step,
             "worker": start.worker,
         }
-        self._states = {format.MANIFEST: pack_document(manifest)}
+        self._states = {format.MANIFEST: pack_document(self._manifest)}
         self._unwritten = {format.MANIFEST}
         self._steps = 0
         self._repeat_at = 2
@@ -101,6 +101,8 @@ class AttemptFiles:
 
     def _add_step(self, step: int, records: Sequence[StepRecord]) -> None:
         measurements = [pair for record in records for pair in record.measurements]
+        if measurements:
+            self._note_start(step)
         self._note_series([series for series, _ in measurements])
         for record in records:
             self._note_absences(record)
@@ -125,6 +127,12 @@ class AttemptFiles:
             self._events.add(format.SCALARS, step, pack_scalars(stats, metrics))
         for record in records:
             self._add_documents(step, record.documents)
+
+    def _note_start(self, step: int) -> None:
+        """Stated, so that losing the first step does not put an earlier attempt's in its place."""
+        if self._manifest["start_step"] is None or step < self._manifest["start_step"]:
+            self._manifest["start_step"] = step
+            self._set_state(format.MANIFEST, self._manifest)
 
     def _note_series(self, seen: Sequence[Series]) -> None:
         if all(series.key in self._catalog for series in seen):

@@ -141,6 +141,15 @@ def test_an_open_run_serves_nothing_from_a_file_that_took_its_place(log_dir, tmp
     assert ("histogram", 0) not in served(run, STEPS)
 
 
+def test_a_lost_first_step_is_not_replaced_by_an_earlier_attempts(log_dir):
+    earlier = event_files(log_dir)
+    (path,) = set(event_files(write_run(log_dir, seed=1, max_snapshot_bytes=0))) - set(earlier)
+    data = path.read_bytes()
+    end = next(end for topic, _, _, end in records_in(data) if topic == "scalars")
+    path.write_bytes(bytes(end) + data[end:])
+    assert served(ll.read(log_dir), STEPS, seed=1) == everything(range(1, 6), [])
+
+
 def _readable_tensors(run):
     readable = 0
     for name, kind in TENSORS:

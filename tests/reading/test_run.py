@@ -70,6 +70,12 @@ def test_a_table_has_gaps_where_nothing_was_logged(run):
     assert table["norm"][0, 0] == pytest.approx(np.linalg.norm(values("head", "activation", 5)))
 
 
+def test_a_table_may_name_a_tensor_twice_or_none(run):
+    table = data_of(run).table("activation", ["max"], ["head", "block/conv", "head"], [2])
+    assert table["max"][[0, 2], 0].tolist() == [values("head", "activation", 2).max()] * 2
+    assert data_of(run).table("update", ["norm"])["norm"].shape == (0, 6)
+
+
 def test_folders_of_runs(tmp_path):
     for name in ("a", "group/b", "group/layerlens"):
         write_run(tmp_path / name, [0])

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 import tb_layerlens as ll
 from tb_layerlens import storage
 from tb_layerlens.records.framing import frames
+from tests.reading.format_1 import training
 from tests.sample_runs import add_step, event_files, everything, served, snapshot_files
 
 PRELUDE = """
@@ -139,3 +140,17 @@ with ll.Writer(sys.argv[1], strict=True) as writer:
     by_seed = {int(run.stats("seed", "weight", 0).mean): run for run in runs}
     for seed in (1, 2):
         assert served(by_seed[seed], range(30), seed) == everything(range(30), [0, 4, 16])
+
+
+@pytest.mark.slow
+def test_a_keras_training_goes_on_unchanged_when_nothing_can_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    model = training.build()
+    with pytest.warns(ll.LayerLensWarning, match="could not write to") as caught:
+        lens = ll.LayerLens(tmp_path / "file" / "run")
+        model.fit(
+            training.X, training.Y, training.BATCH, shuffle=False, verbose=0, callbacks=[lens]
+        )
+    assert sum(warning.category is ll.LayerLensWarning for warning in caught) == 1
+    for found, expected in zip(model.get_weights(), training.by_hand()[1].values(), strict=True):
+        assert found == pytest.approx(expected, rel=1e-4, abs=1e-6)

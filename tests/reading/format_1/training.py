@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+import tb_layerlens as ll
+
 LOGS = Path(__file__).parent / "logs"
 BATCH, RATE, STEPS, RESTART = 6, 0.1, 8, 5
 
@@ -54,17 +56,20 @@ def by_hand():
     return steps, weights
 
 
-def write(log_dir):
-    """Two attempts: the second goes on where the first ended."""
+def build():
     import keras
-
-    import tb_layerlens as ll
 
     inner = [keras.layers.Dense(5, name="hidden"), keras.layers.ReLU(name="relu")]
     layers = [keras.Sequential(inner, name="block"), keras.layers.Dense(2, name="head")]
     model = keras.Sequential([keras.Input((4,), name="x"), *layers], name="model")
     model.set_weights(list(INITIAL.values()))
     model.compile(keras.optimizers.SGD(RATE), "mse")
+    return model
+
+
+def write(log_dir):
+    """Two attempts: the second goes on where the first ended."""
+    model = build()
     for start, stop in (0, RESTART), (RESTART, STEPS):
         part = slice(start * BATCH, stop * BATCH)
         lens = ll.LayerLens(log_dir, every=1, initial_step=start, strict=True)
