@@ -1,7 +1,9 @@
 """Settings for all tests."""
 
 import os
+from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Before anything imports TensorFlow; subprocesses inherit them.
@@ -16,3 +18,12 @@ settings.register_profile(
     "explore", settings.get_profile("seeded"), derandomize=False, max_examples=3_000
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_files():
+    """Public models, which are not part of the repository."""
+    folder = Path(__file__).parents[2] / "shared" / "model-files"
+    if not folder.is_dir():
+        pytest.skip("The public model files are not in ../shared/model-files.")
+    return folder

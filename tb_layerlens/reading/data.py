@@ -16,7 +16,7 @@ from tb_layerlens.reading.event_file import Place
 from tb_layerlens.reading.query import Query
 from tb_layerlens.reading.snapshots import Snapshot, snapshot_folder
 from tb_layerlens.reading.stream import Stream
-from tb_layerlens.reading.table import Table, build_table, has_non_finite, metrics_at, stats_at
+from tb_layerlens.reading.table import Table, build_table, metrics_at, stats_at
 from tb_layerlens.records import format
 from tb_layerlens.records.blocks import read_histograms, read_units
 from tb_layerlens.records.catalog import Series, weave
@@ -137,9 +137,8 @@ class RunData:
 
     def non_finite_steps(self) -> list[int]:
         """The steps at which any tensor or metric holds a NaN or an infinity."""
-        with Query() as query:
-            by_step = zip(self.steps, self._scalars(self.steps), strict=True)
-            return [step for step, parts in by_step if has_non_finite(query, parts)]
+        places = self._places(format.SCALARS)
+        return sorted({place.record.step for place in places if place.has_non_finite})
 
     @cached_property
     def snapshots(self) -> Mapping[int, Snapshot]:
@@ -183,10 +182,8 @@ class RunData:
         with Query() as query:
             return [
                 LoggedDocument(place.record.step, body, place)
-                for streams, stop in self.spans
-                for stream in streams
-                for place in stream.places[topic]
-                if place.record.step < stop and (body := query.document(place, dict)) is not None
+                for place in self._places(topic)
+                if (body := query.document(place, dict)) is not None
             ]
 
     @property
@@ -230,6 +227,11 @@ class RunData:
 
     def _streams_newest_first(self) -> list[Stream]:
         return [stream for span in reversed(self.spans) for stream in span.streams]
+
+    def _places(self, topic: str) -> Iterator[Place]:
+        for streams, stop in self.spans:
+            for stream in streams:
+                yield from (place for place in stream.places[topic] if place.record.step < stop)
 
     def _scalars(self, steps: Iterable[int]) -> Iterator[Parts]:
         return parts_at(self.spans, format.SCALARS, steps)

@@ -6,7 +6,7 @@ from tb_layerlens import storage
 from tb_layerlens.reading.cache import DECODED
 from tb_layerlens.records import format
 from tb_layerlens.records.header import Record, find_record
-from tb_layerlens.records.scalars import unpack_scalars
+from tb_layerlens.records.scalars import Scalars, unpack_scalars
 
 # What lies between two payloads, and what follows the last, is shorter than these.
 _BETWEEN_BYTES = 250
@@ -18,6 +18,8 @@ _CHECKED_BYTES = 64 * 2**20
 class Place(NamedTuple):
     file: "EventFile"
     record: Record
+    has_non_finite: bool = False
+    """Of scalars: noted while indexing, since the search for a NaN asks it of every step."""
 
     @property
     def key(self) -> tuple[str, Record]:
@@ -79,7 +81,10 @@ class EventFile:
                 self._holes.append((end, record.offset - 1))
             place, end = Place(self, record), record.end
             if record.topic == format.SCALARS:
-                sound = _load_scalars(file, place)
+                scalars = _load_scalars(file, place)
+                sound = scalars is not None
+                if scalars and scalars.has_non_finite():
+                    place = Place(self, record, has_non_finite=True)
             else:
                 sound = record.end > checked_up_to or _is_sound(file, record)
             if sound:
@@ -101,11 +106,11 @@ def _is_sound(file: storage.Reader, record: Record) -> bool:
     return True
 
 
-def _load_scalars(file: storage.Reader, place: Place) -> bool:
+def _load_scalars(file: storage.Reader, place: Place) -> Scalars | None:
     """A step counts as logged only if these can be read, and they are what is asked for next."""
     try:
         scalars = unpack_scalars(place.record.read(file))
     except format.DamagedError:
-        return False
+        return None
     DECODED.put(place.key, scalars, scalars.memory)
-    return True
+    return scalars

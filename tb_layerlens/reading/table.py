@@ -1,6 +1,5 @@
 """Statistics of many tensors at many steps, as dense arrays."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -102,16 +101,6 @@ def metrics_at(query: Query, parts: Parts) -> dict[str, float]:
             elif _LOSS.fullmatch(name):
                 metrics[name] += value
     return metrics
-
-
-def has_non_finite(query: Query, parts: Parts) -> bool:
-    return any(
-        np.count_nonzero(record.columns["nan"])
-        or np.count_nonzero(record.columns["inf"])
-        or not all(map(math.isfinite, record.metrics.values()))
-        for _, place in parts
-        if (record := query.scalars(place))
-    )
 
 
 class _Rows:

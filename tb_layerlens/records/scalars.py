@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -27,6 +28,10 @@ class Scalars:
     metrics: Mapping[str, float]
     memory: int
     """About how many bytes all this takes."""
+
+    def has_non_finite(self) -> bool:
+        in_tensors = np.count_nonzero(self.columns["nan"]) + np.count_nonzero(self.columns["inf"])
+        return bool(in_tensors) or not all(map(math.isfinite, self.metrics.values()))
 
     def stats(self, series: int) -> Stats | None:
         rows = np.flatnonzero(self.columns["id"] == np.int64(series))

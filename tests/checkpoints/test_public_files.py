@@ -1,7 +1,5 @@
 """Files that other people saved, with many versions of TensorFlow and Keras."""
 
-from pathlib import Path
-
 import pytest
 
 import tb_layerlens as ll
@@ -10,14 +8,6 @@ from tests.checkpoints.oracles import assert_holds, read_with_h5py, read_with_te
 DENSES = [
     f"{layer}/{leaf}" for layer in ("dense", "dense_1", "dense_2") for leaf in ("kernel", "bias")
 ]
-
-
-@pytest.fixture
-def model_files():
-    folder = Path(__file__).parents[3] / "shared" / "model-files"
-    if not folder.is_dir():
-        pytest.skip("The public model files are not in ../shared/model-files.")
-    return folder
 
 
 @pytest.mark.parametrize(
