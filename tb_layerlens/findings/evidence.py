@@ -1,5 +1,6 @@
 """The numbers that the rules judge, read once and of bounded size."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -22,7 +23,7 @@ from tb_layerlens.records.names import (
 
 _MOST_CELLS = 200_000
 _MOST_STEPS = 2_000
-_FEWEST_STEPS = 64
+_FEWEST_STEPS = 96
 _KEPT_AT_EACH_END = 16
 _RECENT_SHARE = 0.2
 _FEWEST_RECENT = 5
@@ -203,5 +204,6 @@ def _thinned(steps: Sequence[int], most: int) -> list[int]:
     if len(steps) <= most:
         return list(steps)
     ends = _KEPT_AT_EACH_END
-    middle = np.linspace(ends, len(steps) - ends - 1, most - 2 * ends).round().astype(int)
-    return [*steps[:ends], *(steps[at] for at in middle), *steps[-ends:]]
+    # A power of two, so that a growing run is judged at mostly the same steps, which are cached.
+    stride = 2 ** math.ceil(math.log2((len(steps) - 2 * ends) / (most - 2 * ends)))
+    return [*steps[:ends], *steps[ends:-ends:stride], *steps[-ends:]]

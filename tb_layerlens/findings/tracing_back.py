@@ -23,7 +23,7 @@ from tb_layerlens.records.names import (
 )
 from tb_layerlens.records.origin import Origin
 
-_CELLS_AT_ONCE = 400_000
+_CELLS_AT_ONCE = 100_000
 # A loss scaler halves its scale at each skipped step, so no scale is left after this many.
 _HOPELESS_SKIPS = 40
 
@@ -46,6 +46,9 @@ def scan(data: RunData) -> Scan:
     size = max(1, _CELLS_AT_ONCE // max(1, len(data.series)))
     steps = data.non_finite_steps() if names else []
     for start in range(0, len(steps), size):
+        if found.harmed and steps[start:] == data.steps[start - len(steps) :]:
+            found.harmed += steps[start:]  # The run never recovers, so the rest need not be read.
+            break
         _scan_steps(data, names, steps[start : start + size], found)
     _count_endless_skipping(data, found)
     return found

@@ -1,0 +1,1 @@
+"""How often `diagnose` names a planted cause first, and how often it alarms a healthy run."""
