@@ -1,0 +1,33 @@
+import re
+import sys
+
+import pytest
+
+import tb_layerlens as ll
+from demo import train
+
+
+def rules(run):
+    """Those of the warnings and errors, with their symptoms."""
+    faults = [found for found in ll.diagnose(run) if found.severity != "note"]
+    return {one.rule for found in faults for one in (found, *found.symptoms)}
+
+
+@pytest.mark.slow
+def test_one_network_learns_and_the_others_show_their_faults(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train", str(tmp_path)])
+    train.main()
+    printed = re.findall(r"(\w+): validation accuracy ([\d.]+)%", capsys.readouterr().out)
+    learned = {name: float(accuracy) > 95 for name, accuracy in printed}
+    assert learned == {"healthy": True, "vanishing": False, "dead_units": False, "nan": False}
+
+    runs = ll.runs(tmp_path)
+    assert rules(runs["healthy"]) == set()
+    assert "vanishing_gradient" in rules(runs["vanishing"])
+    assert "dead_units" in rules(runs["dead_units"])
+    first = ll.diagnose(runs["nan"])[0]
+    assert (first.rule, first.layer) == ("non_finite", "log")
+    assert first.step > 20  # It learns for a while first.
+
+    train.main()
+    assert capsys.readouterr().out.count("already trained") == 4
