@@ -142,7 +142,8 @@ def is_xla(function: Any) -> bool:
 
 def traces_of(function: Any) -> list[Any]:
     """Without the first if it only served to create variables."""
-    unused = function._concrete_variable_creation_fn if function._created_variables else None
+    first = getattr(function, "_concrete_variable_creation_fn", None)
+    unused = first if function._created_variables else None
     return [trace for trace in function._function_cache.values() if trace is not unused]
 
 
@@ -217,3 +218,13 @@ def size_in_bytes(tensor: Any) -> int:
     if tensor.dtype == tf.string:
         return int(tf.reduce_sum(tf.strings.length(tensor)))
     return int(tensor._num_elements() * tensor.dtype.size)
+
+
+def rewire(op: Any, index: int, tensor: Any) -> None:
+    op._update_input(index, tensor)
+
+
+def repeat_op(op: Any, inputs: Sequence[Any]) -> Any:
+    """The output of a second op like `op`, on other inputs."""
+    attrs, types = dict(op.node_def.attr), [op.outputs[0].dtype]
+    return op.graph._create_op_internal(op.type, inputs, types, attrs=attrs).outputs[0]

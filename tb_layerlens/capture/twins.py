@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tb_layerlens.capture import hooks, private_tf
+from tb_layerlens.capture.isolation import isolate
 from tb_layerlens.capture.lineage import find_flows
 from tb_layerlens.capture.plan import Plan
 from tb_layerlens.capture.planning import make_plan
@@ -125,7 +126,11 @@ def trace_twin(call: Invocation, settings: Settings) -> Twin | None:
             raise recording.failure
         results = tf.nest.flatten(result, expand_composites=True)
         flows = functools.partial(find_flows, arguments=arguments, results=results)
+        step_ops = graph.get_operations()
         plan, payload = make_plan(recording, flows, switch)
+        if not private_tf.is_xla(call.function):
+            with private_tf.off_the_tapes():
+                payload = isolate(step_ops, results, payload)
         plans.append(plan)
         if trace.random_ops:
             _copy_seeds(trace.concrete.graph, graph)

@@ -1,0 +1,119 @@
+"""Keeps our readers from changing how a traced step rounds.
+
+Merely reading a tensor can do that in two ways. TensorFlow's graph optimizer regroups sums and
+products, but only through tensors that have no other reader. And its `AddN` kernel starts from
+whichever input nobody else holds. So we read a recomputed tensor in the first case, and hand the
+step a copy in the second.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tb_layerlens.capture import private_tf
+
+_SUMS = frozenset({"Add", "AddV2", "AddN"})
+_REGROUPED = _SUMS | {"Sub", "Mul", "RealDiv", "Div", "Neg", "Sqrt"}
+# The optimizer removes these, or they share their input's buffer.
+_ALIASES = frozenset({"Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims"})
+_ALIASES_IF_SAME_SHAPE = frozenset({"Sum", "BroadcastTo", "Tile"})
+_FOLDED_AWAY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+_HELD_ANYWAY = frozenset({"Const", "Placeholder", "ReadVariableOp"})
+
+
+def isolate(step_ops: Iterable[Any], results: Sequence[Any], payload: Sequence[Any]) -> list[Any]:
+    """The payload, read so that the step computes what it would without it.
+
+    `step_ops` are the ops that were made while the step was traced, `results` what it returned.
+    """
+    ends = [op for op in step_ops if private_tf.is_stateful(op.type) and op.type not in _HELD_ANYWAY]
+    ends += [tensor.op for tensor in results if tf.is_symbolic_tensor(tensor)]
+    step = _upstream(ends, {})
+    ours = _upstream((tensor.op for tensor in payload if tf.is_symbolic_tensor(tensor)), step)
+    reader = _Reader(step)
+    for op in ours:
+        for index, tensor in enumerate(op.inputs):
+            if (outside := reader.outside(tensor)) is not tensor:
+                private_tf.rewire(op, index, outside)
+    isolated = [reader.outside(one) if tf.is_symbolic_tensor(one) else one for one in payload]
+    reader.hand_over_copies()
+    return isolated
+
+
+def _upstream(ends: Iterable[Any], known: dict[Any, None]) -> dict[Any, None]:
+    found: dict[Any, None] = {}
+    waiting = list(ends)
+    while waiting:
+        op = waiting.pop()
+        if op not in found and op not in known:
+            found[op] = None
+            waiting += (tensor.op for tensor in op.inputs)
+    return found
+
+
+def _is_alias(op: Any) -> bool:
+    if op.type in _ALIASES_IF_SAME_SHAPE:
+        return bool(op.inputs[0].shape.is_compatible_with(op.outputs[0].shape))
+    return op.type in _ALIASES
+
+
+class _Reader:
+    def __init__(self, step: dict[Any, None]) -> None:
+        self._step = step
+        self._known: dict[int, Any] = {}
+        self._to_copy: dict[int, Any] = {}
+
+    def outside(self, tensor: Any) -> Any:
+        """A tensor of the same value that we may read."""
+        # Chains of sums can be longer than Python's stack, so the inputs come first, by hand.
+        waiting = [tensor]
+        while waiting:
+            one = waiting[-1]
+            needs = () if id(one) in self._known else self._recomputed_from(one)
+            if missing := [need for need in needs if id(need) not in self._known]:
+                waiting += missing
+                continue
+            if id(waiting.pop()) not in self._known:
+                self._known[id(one)] = self._recompute(one, len(needs)) if needs else one
+        return self._known[id(tensor)]
+
+    def hand_over_copies(self) -> None:
+        for tensor in self._to_copy.values():
+            users = [op for op in tensor.consumers() if op in self._step]
+            with tf.device(tensor.op.device):
+                copy = tf.raw_ops.Snapshot(input=tensor)
+            for op in users:
+                for index in [at for at, one in enumerate(op.inputs) if one is tensor]:
+                    private_tf.rewire(op, index, copy)
+
+    def _recomputed_from(self, tensor: Any) -> Sequence[Any]:
+        """The inputs to recompute it from; none if it may be read as it is."""
+        if tensor.op not in self._step or not tensor.dtype.is_floating:
+            return ()
+        root = tensor
+        while _is_alias(root.op):
+            root = root.op.inputs[0]
+        users = self._users(root)
+        is_regrouped = root.op.type in _REGROUPED and len(users) == 1 and users[0] in _REGROUPED
+        is_summed = root.op.type not in _HELD_ANYWAY and not _SUMS.isdisjoint(users)
+        if is_summed and not is_regrouped:
+            self._to_copy[id(root)] = root
+        if root is not tensor:
+            return tensor.op.inputs[:1] if is_regrouped or is_summed else ()
+        return list(tensor.op.inputs) if is_regrouped else ()
+
+    def _users(self, tensor: Any) -> list[str]:
+        """The types of the step's ops that use its values."""
+        found = []
+        for op in tensor.consumers():
+            if op in self._step and op.type not in _FOLDED_AWAY:
+                found += self._users(op.outputs[0]) if _is_alias(op) else [op.type]
+        return found
+
+    def _recompute(self, tensor: Any, count: int) -> Any:
+        op = tensor.op
+        with tf.device(op.device):
+            # An op that the optimizer leaves alone, or it would merge ours with the step's again.
+            inputs = [tf.ensure_shape(self._known[id(one)], one.shape) for one in op.inputs[:count]]
+            return private_tf.repeat_op(op, [*inputs, *op.inputs[count:]])

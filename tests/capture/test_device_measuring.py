@@ -1,0 +1,88 @@
+"""The device's measurements equal NumPy's, with and without XLA."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tb_layerlens as ll
+from tb_layerlens.capture import device_measuring, readings
+from tb_layerlens.records.measurement import Flag
+from tb_layerlens.records.measuring import measure
+from tests.capture import test_models, test_training
+from tests.capture.oracle import Case, assert_same_weights, mlp, normal
+
+VALUES = normal(8, 5, 6)
+ARRAYS = {
+    "normal": VALUES,
+    "relu": np.maximum(VALUES, 0) * [0, 1, 1, 1, 1, 1],
+    "negative zeros": -np.maximum(VALUES, 0),
+    "sigmoid": 1 / (1 + np.exp(-5 * VALUES)),
+    "tiny": VALUES * 1e-30,
+    "huge": VALUES * 1e30,
+    "narrow": 1 + VALUES * 1e-3,
+    "outlier": np.where(VALUES == VALUES.max(), 1e6, VALUES),
+    "decades": VALUES * 10.0 ** np.linspace(-20, 0, 6),
+    "non-finite": np.where(VALUES > 1, np.nan, np.where(VALUES < -1, -np.inf, VALUES)),
+    "all NaN": VALUES * np.nan,
+    "constant": np.full_like(VALUES, 0.1),
+    "zeros": VALUES * 0,
+    "sampled": normal(8, 1_500, 6),
+    "empty": VALUES[:, :0],
+}
+PACKERS = {xla: tf.function(device_measuring.packed, jit_compile=xla, autograph=False) for xla in (False, True)}
+
+
+def assert_same(device, host):
+    for ours, theirs in zip(dataclasses.astuple(device.stats), dataclasses.astuple(host.stats), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-15 * np.nan_to_num(abs(host.stats.max)))
+    for scale in ("by_value", "by_magnitude"):
+        np.testing.assert_equal(getattr(device.histograms, scale)(), getattr(host.histograms, scale)())
+    np.testing.assert_equal(device.units and vars(device.units), host.units and vars(host.units))
+
+
+@pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
+@pytest.mark.parametrize("name", ARRAYS)
+def test_equal_to_numpy(name, xla):
+    array = ARRAYS[name].astype("float32")
+    vector = PACKERS[xla](array, -1).numpy()
+    assert_same(device_measuring.unpack(vector, Flag(0)), measure(array, unit_axis=-1))
+
+
+@pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
+def test_with_a_mask_and_with_channels_first(xla):
+    array, mask = np.maximum(VALUES, 0), normal(8, 5) > -0.5
+    masked = device_measuring.unpack(PACKERS[xla](array, -1, mask).numpy(), Flag.MASKED)
+    assert_same(masked, measure(array, unit_axis=-1, mask=mask))
+    first = device_measuring.unpack(PACKERS[xla](array, 1).numpy(), Flag(0))
+    assert_same(first, measure(array, unit_axis=1))
+
+
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(readings, "has_accelerator", lambda: True)
+
+
+@pytest.mark.usefixtures("as_on_an_accelerator")
+class TestWithinTheStep:
+    @pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
+    def test_only_statistics_and_examples_leave_it(self, tmp_path, monkeypatch, xla):
+        shapes, array = set(), readings.Values.array
+        monkeypatch.setattr(readings.Values, "array", lambda *a: shapes.add(array(*a).shape) or array(*a))
+        run = Case(compile={"jit_compile": xla}, drift=1e-6 * xla, rtol=1e-4).check(tmp_path)
+        assert run.tensor("hidden", "activation", 0).shape == (2, 5)
+        assert (6, 5) not in shapes
+
+    def test_masks_and_sparse_gradients(self, tmp_path):
+        test_models.test_masked_lstm_with_states_over_an_embedding(tmp_path, eager=False)
+
+    def test_noise_keeps_one_function_and_switches_the_measuring(self, tmp_path):
+        import keras
+
+        case = Case(lambda: keras.Sequential([mlp(), test_training.Noise(name="noise")]))
+        logged = case.train(ll.LayerLens(tmp_path, every=2, examples=6, strict=True))
+        assert_same_weights(logged.get_weights(), case.train().get_weights())
+        run = ll.read(tmp_path)
+        noise = run.tensor("noise", "activation", 4).astype("float64")
+        assert run.stats("noise", "activation", 4).std == pytest.approx(noise.std())

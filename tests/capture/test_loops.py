@@ -1,0 +1,236 @@
+"""`watch`, `tap` and `probe`."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import tb_layerlens as ll
+from tests.capture.oracle import BATCH, Case, assert_same_weights, assert_stats, fresh, mlp, normal
+
+WRAPPERS = {
+    "eager": lambda step: step,
+    "function": tf.function,
+    "function_within": lambda step: (lambda inner: lambda *args: inner(*args))(tf.function(step)),
+}
+wrappers = pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+
+
+def own_loop(case, wrap, log_dir=None, **options):
+    model = case.model()
+
+    def train_step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x, training=True) - y) ** 2)
+        model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
+
+    def loop(step):
+        history = []
+        for at in range(0, 27, BATCH):
+            before = model.get_weights()
+            history.append((before, float(step(case.x[at : at + BATCH], case.y[at : at + BATCH]))))
+        return model, history
+
+    if log_dir is None:
+        return loop(wrap(train_step))
+    options = {"model": model, "every": 2, "strict": True, **options}
+    with ll.watch(wrap(train_step), log_dir, **options) as step:
+        return loop(step)
+
+
+@wrappers
+def test_a_hand_written_loop(tmp_path, wrap):
+    case = Case()
+    plain, history = own_loop(case, wrap)
+    watched, watched_history = own_loop(case, wrap, tmp_path)
+    assert_same_weights(watched.get_weights(), plain.get_weights())
+    assert [loss for _, loss in watched_history] == [loss for _, loss in history]
+    run = ll.read(tmp_path)
+    assert run.steps == [0, 2, 4]
+    case.check_step(run, 2, plain, history[2][0], history[3][0])
+    assert run.graph().edges[1:] == [("hidden", "out"), ("out", "loss")]
+
+
+def test_without_a_model_the_outermost_keeps_its_name(tmp_path):
+    own_loop(Case(), tf.function, tmp_path, model=None)
+    run = ll.read(tmp_path)
+    assert run.names("activation") == ["sequential/hidden", "sequential/out", "sequential"]
+    assert run.names("weight")[0] == "sequential/hidden/kernel"
+
+
+@wrappers
+def test_a_network_of_matmuls(tmp_path, wrap):
+    x = np.linspace(-1, 1, 30, dtype="float32")[:, None]
+
+    def train(watch):
+        variables = []
+        for name, shape in (("layer1", (1, 10)), ("layer2", (10, 1))):
+            with tf.name_scope(name):
+                variables.append(tf.Variable(normal(*shape), name="weights"))
+                variables.append(tf.Variable(np.full(shape[1], 0.1, "float32"), name="biases"))
+        w1, b1, w2, b2 = variables
+
+        def train_step(x, y):
+            with tf.GradientTape() as tape:
+                hidden = ll.tap("layer1", tf.nn.relu(x @ w1 + b1))
+                loss = tf.reduce_mean((ll.tap("layer2", hidden @ w2 + b2) - y) ** 2)
+            for variable, gradient in zip(variables, tape.gradient(loss, variables), strict=True):
+                variable.assign_sub(0.05 * gradient)
+            return loss
+
+        step = watch(wrap(train_step))
+        for _ in range(6):
+            step(tf.constant(x), tf.constant(x**2 - 0.5))
+        getattr(step, "close", lambda: None)()
+        return [variable.numpy() for variable in variables]
+
+    watched = train(lambda step: ll.watch(step, tmp_path, every=2, strict=True))
+    assert_same_weights(watched, train(lambda step: step))
+    run = ll.read(tmp_path)
+    names = ["layer1/weights", "layer1/biases", "layer2/weights", "layer2/biases"]
+    assert run.names("weight") == names
+    w1, b1, w2, b2 = (run.tensor(name, "weight", 4) for name in names)
+    hidden = np.maximum(x @ w1 + b1, 0)
+    at_output = 2 * (hidden @ w2 + b2 - (x**2 - 0.5)) / 30
+    assert_stats(run, "layer1", "activation", 4, hidden)
+    assert_stats(run, "layer1", "activation_gradient", 4, at_output @ w2.T)
+    assert_stats(run, "layer2/weights", "weight_gradient", 4, hidden.T @ at_output)
+    assert run.graph().edges[1:] == [("layer1", "layer2"), ("layer2", "loss")]
+    assert [weight.name for weight in run.layer("layer1").weights] == names[:2]
+
+
+def test_a_tap_outside_a_watched_step_does_nothing():
+    tensor = tf.ones(2)
+    assert ll.tap("a", tensor) is tensor
+    ops = [
+        [op.type for op in tf.function(body).get_concrete_function(tensor).graph.get_operations()]
+        for body in (lambda x: ll.tap("a", x * 2), lambda x: x * 2)
+    ]
+    assert ops[0] == ops[1]
+
+
+@wrappers
+def test_known_answers(tmp_path, wrap):
+    x, a, b, w = (tf.Variable(v, name=n) for n, v in dict(x=2.0, a=1.0, b=1.0, w=3.0).items())
+    optimizer = keras.optimizers.SGD(0.1)
+
+    def train_step():
+        with tf.GradientTape(persistent=True) as tape:
+            square = ll.tap("square", x**2 + 2 * x + 4)
+            product = a + 2 * 5 * a * b
+            loss = 5 * w
+        tape.gradient(square, x), tape.gradient(product, {"a": a, "b": b})
+        optimizer.apply([tape.gradient(loss, w)], [w])
+
+    with ll.watch(wrap(train_step), tmp_path, strict=True) as step:
+        for _ in range(5):
+            step()
+    run = ll.read(tmp_path)
+    assert run.stats("square", "activation", 0).mean == 12
+    assert [run.stats(name, "weight_gradient", 0).mean for name in "xab"] == [6, 11, 10]
+    assert [run.stats("w", "weight", step).mean for step in run.steps] == [3, 2.5, 2, 1.5, 1]
+    assert [run.stats("w", "update", step).mean for step in run.steps] == [-0.5] * 5
+
+
+@wrappers
+def test_a_gradient_penalty_is_not_taken_for_the_loss(tmp_path, wrap):
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(1, use_bias=False, name="d")])
+
+    def train_step(x):
+        with tf.GradientTape() as tape:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                score = model(x)
+            loss = 3 * tf.reduce_sum(score) + tf.reduce_sum(inner.gradient(score, x)[0] ** 2)
+        return tape.gradient(loss, model.trainable_weights, unconnected_gradients="zero")
+
+    with ll.watch(wrap(train_step), tmp_path, model, strict=True) as step:
+        (returned,) = step(tf.ones((2, 4)))
+    run, by_hand = ll.read(tmp_path), 6 + 2 * model.get_weights()[0]
+    np.testing.assert_allclose(returned, by_hand, 1e-6)
+    assert_stats(run, "d", "activation_gradient", 0, np.full(2, 3.0))
+    assert_stats(run, "d/kernel", "weight_gradient", 0, by_hand)
+
+
+def test_a_restored_optimizer_sets_the_count(tmp_path):
+    def restored():
+        optimizer = keras.optimizers.SGD()
+        optimizer.iterations.assign(41)
+        return optimizer
+
+    own_loop(Case(optimizer=restored), tf.function, tmp_path, model=None)
+    assert ll.read(tmp_path).steps == [42, 44]
+
+
+def test_watch_refuses_what_it_cannot_do(tmp_path):
+    with pytest.raises(ValueError, match="steps in an epoch"):
+        ll.watch(print, tmp_path, every="epoch")
+    with pytest.raises(TypeError, match="must be callable"):
+        ll.watch(tmp_path, print)
+    with ll.watch(lambda x: x + 1, tmp_path) as step, pytest.warns(ll.LayerLensWarning, match="outer"):
+        assert tf.function(step, autograph=False)(tf.constant(1)) == 2
+
+
+def branching():
+    x = keras.Input((4,))
+    frozen = layers.Dense(4, name="frozen", trainable=False)(x)
+    dropped = layers.Dropout(0.5, name="drop")(layers.BatchNormalization(name="norm")(frozen))
+    return keras.Model(x, layers.Dense(2, name="out")(layers.Add(name="add")([dropped, x])))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("has_y", [False, True])
+def test_a_probe_gives_whole_arrays_and_changes_nothing(training, has_y):
+    model, x, y = fresh(branching), normal(5, 4), normal(5, 2)
+    if has_y:
+        model.compile("sgd", "mse")
+    state = [variable.numpy() for variable in model.variables]
+    seen = ll.probe(model, x, y if has_y else None, training)
+    assert_same_weights([variable.numpy() for variable in model.variables], state)
+
+    frozen, norm, drop, add, out = model.layers[1:]
+    given = tf.constant(x)
+    with tf.GradientTape() as tape:
+        tape.watch([given, frozen.kernel.value])
+        outputs = {"frozen": frozen(given)}
+        outputs["norm"] = norm(outputs["frozen"], training=training)
+        outputs["drop"] = drop(outputs["norm"], training=training)
+        outputs["add"] = add([outputs["drop"], given])
+        outputs["out"] = last = out(outputs["add"])
+        target = tf.reduce_mean((last - y) ** 2) if has_y else tf.reduce_sum(last)
+    at_outputs, at_x, at_kernel = tape.gradient(target, (outputs, given, frozen.kernel.value))
+    assert list(seen.activations) == list(seen.activation_gradients) == list(outputs)
+    assert list(seen.input_gradients) == ["frozen", "norm", "drop", "add:0", "add:1", "out"]
+    pairs = [
+        *((seen.activations[name], one) for name, one in outputs.items()),
+        *((seen.activation_gradients[name], one) for name, one in at_outputs.items()),
+        (seen.input_gradients["add:0"], at_outputs["drop"]),
+        (seen.input_gradients["add:1"], at_x),
+        (seen.input_gradients["frozen"], at_x),
+        (seen.weight_gradients["frozen/kernel"], at_kernel),
+    ]
+    for ours, theirs in pairs:
+        np.testing.assert_allclose(ours, theirs, 1e-5, 1e-6)
+
+
+def test_a_probe_of_a_model_without_weights():
+    x, y = keras.Input((1,)), keras.Input((1,))
+    both = layers.Lambda(lambda p: p[0] + 2 * 5 * p[0] * p[1], name="f")([x, y])
+    seen = ll.probe(keras.Model([x, y], both), [np.ones((1, 1)), np.ones((1, 1))])
+    assert {name: one.item() for name, one in seen.input_gradients.items()} == {"f:0": 11, "f:1": 10}
+    square = keras.Sequential([layers.Lambda(lambda x: x**2 + 2 * x + 4, name="f")])
+    seen = ll.probe(square, [[2.0]])
+    assert (seen.activations["f"].item(), seen.input_gradients["f"].item()) == (12, 6)
+
+
+def test_a_probe_can_be_logged(tmp_path):
+    model = fresh(mlp)
+    with pytest.raises(ValueError, match="not compiled"):
+        ll.probe(model, normal(5, 4), normal(5, 2))
+    seen = ll.probe(model, normal(5, 4), log_dir=tmp_path, examples=3)
+    run = ll.read(tmp_path)
+    np.testing.assert_array_equal(run.tensor("out", "activation", 0), seen.activations["out"][:3])
+    assert_stats(run, "out/bias", "weight_gradient", 0, np.full(2, 5.0))
+    assert (run.names("update"), run.graph().edges[1]) == ([], ("hidden", "out"))

@@ -1,0 +1,89 @@
+"""Several devices, several workers and tf-keras, each checked against NumPy on the whole batch."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tb_layerlens as ll
+from tb_layerlens.records.measurement import Flag
+from tests.capture.oracle import assert_stats
+from tests.capture.scripts import BATCH, X, Y
+
+pytestmark = pytest.mark.slow
+
+
+def run_scripts(name, log_dir, *environments):
+    command = [sys.executable, "-m", "tests.capture.scripts", name, str(log_dir)]
+    outputs = [log_dir / f"output-{index}.txt" for index in range(len(environments))]
+    processes = []
+    try:
+        for environment, output in zip(environments, outputs, strict=True):
+            with output.open("w") as file:
+                options = {"cwd": Path(__file__).parents[2], "stdout": file, "stderr": file}
+                processes.append(subprocess.Popen(command, env=os.environ | environment, **options))
+        for process, output in zip(processes, outputs, strict=True):
+            assert process.wait(600) == 0, output.read_text()[-4_000:]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def assert_whole_batch(run, step=4, rtol=2e-5):
+    """The step's forward and backward pass by hand, from the weights that its snapshot holds."""
+    rows = slice(step % 4 * BATCH, (step % 4 + 1) * BATCH)
+    x, y = X[rows].astype("float64"), Y[rows]
+    w1, b1, w2, b2 = (run.tensor(name, "weight", step) for name in run.names("weight"))
+    hidden = np.tanh(x @ w1 + b1)
+    error = hidden @ w2 + b2 - y
+    at_hidden = (error / BATCH) @ w2.T
+    assert run.names("activation") == ["hidden", "out"]
+    assert_stats(run, "hidden", "activation", step, hidden, rtol)
+    assert_stats(run, "hidden", "activation_gradient", step, at_hidden, rtol)
+    assert_stats(run, "out/kernel", "weight_gradient", step, hidden.T @ error / BATCH, rtol)
+    at_kernel = x.T @ (at_hidden * (1 - hidden**2))
+    assert_stats(run, "hidden/kernel", "weight_gradient", step, at_kernel, rtol)
+    assert run.metrics(step)["loss"] == pytest.approx(np.mean(error**2), rtol)
+    assert run.graph().edges[1:] == [("hidden", "out"), ("out", "loss")]
+
+
+def test_mirrored_replicas_merge_into_the_whole_batch(tmp_path):
+    run_scripts("mirrored", tmp_path, {})
+    run = ll.read(tmp_path / "fit")
+    assert_whole_batch(run)
+    assert run.layer("hidden").output_shapes == [((BATCH, 5),)]
+    assert run.tensor("hidden", "activation", 4).shape == (BATCH, 5)
+    assert_whole_batch(ll.read(tmp_path / "loop"), step=0)
+
+
+def test_two_workers_show_as_one_run(tmp_path):
+    with socket.socket() as one, socket.socket() as other:
+        for listener in (one, other):
+            listener.bind(("127.0.0.1", 0))
+        addresses = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in (one, other)]
+    configs = [{"cluster": {"worker": addresses}, "task": {"type": "worker", "index": i}} for i in (0, 1)]
+    run_scripts("worker", tmp_path, *({"TF_CONFIG": json.dumps(config)} for config in configs))
+    assert list(ll.runs(tmp_path)) == ["both", "chief"]
+    run = ll.read(tmp_path / "both")
+    assert (run.steps, [attempt.workers for attempt in run.attempts]) == ([0, 2], [2])
+    assert_whole_batch(run, step=0)
+    alone = ll.read(tmp_path / "chief")
+    assert alone.stats("hidden", "activation", 0).count == BATCH // 2 * 5
+    gradient = alone.stats("out/kernel", "weight_gradient", 2)
+    assert gradient.norm == run.stats("out/kernel", "weight_gradient", 2).norm
+    assert not gradient.flags & Flag.PARTIAL
+
+
+def test_tf_keras(tmp_path):
+    run_scripts("legacy", tmp_path, {"TF_USE_LEGACY_KERAS": "1"})
+    for name in ("plain", "eager", "loop", "xla"):
+        assert ll.read(tmp_path / name).steps == [0, 2, 4, 6]
+        assert_whole_batch(ll.read(tmp_path / name))
+    assert_whole_batch(ll.read(tmp_path / "float16"), rtol=5e-3)
+    assert 0 < ll.read(tmp_path / "dropout").stats("drop", "activation", 2).zero < BATCH * 5

@@ -1,0 +1,51 @@
+"""Looking at a tensor must not change how the graph optimizer and the kernels round."""
+
+import os
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import tb_layerlens as ll
+from tests.capture.oracle import Case, assert_same_weights, normal
+
+# More for a longer search: LAYERLENS_RANDOM_MODELS=100
+SEEDS = range(int(os.environ.get("LAYERLENS_RANDOM_MODELS", "4")))
+
+
+def random_model(seed):
+    """Full of sums and products that feed each other, and of tensors with several users."""
+    rng = np.random.default_rng(seed)
+    makers = [
+        (1, lambda: layers.Dense(8, activation=rng.choice(["linear", "tanh", "gelu"]).item())),
+        (1, lambda: layers.Dense(8, use_bias=False, activity_regularizer="l2")),
+        (1, layers.BatchNormalization),
+        (1, layers.LayerNormalization),
+        (1, lambda: layers.Rescaling(0.7, rng.choice([0, 0.3]).item())),
+        (1, lambda: layers.Dropout(0.2)),
+        (2, layers.Add),
+        (2, layers.Add),
+        (3, layers.Add),
+        (2, layers.Average),
+        (2, layers.Subtract),
+        (2, layers.Multiply),
+    ]
+    inputs = keras.Input((8,))
+    scaled = layers.Normalization(mean=0.3, variance=1.7)(layers.Rescaling(0.9, 0.1)(inputs))
+    tensors = [layers.Dense(8)(layers.Rescaling(1.3)(scaled)) for _ in range(3)]
+    for _ in range(12):
+        arity, make = makers[rng.integers(len(makers))]
+        others = [tensors[at] for at in rng.choice(len(tensors) - 1, arity - 1, replace=False)]
+        tensors.append(make()([tensors[-1], *others] if others else tensors[-1]))
+    return keras.Model(inputs, layers.Dense(2)(tensors[-1]))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_models_train_bit_for_bit(tmp_path, seed):
+    case = Case(
+        lambda: random_model(seed), x=normal(27, 8), optimizer=lambda: keras.optimizers.SGD(0.01)
+    )
+    logged = case.train(ll.LayerLens(tmp_path, every=2, strict=True)).get_weights()
+    assert all(np.isfinite(weight).all() for weight in logged)
+    assert_same_weights(logged, case.train().get_weights())
