@@ -63,6 +63,10 @@ class _Bundle:
             if held is None or held.dtype != record.dtype:
                 raise self._index.error(f"is corrupt: a slice of {name!r} is missing.")
             parts.append((region, self._stored(name, held, extent(region))))
+        if prod(shape) > sum(shard.size for shard in self._shards.values()):
+            raise self._index.error(
+                f"is corrupt: {name!r} has more values than its files have bytes."
+            )
         return Sliced(self._index, name, shape, parts)
 
     def _stored(self, name: str, record: Any, shape: tuple[int, ...]) -> Tensor:

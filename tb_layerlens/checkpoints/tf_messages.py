@@ -31,14 +31,14 @@ _SCHEMA = {
         "slices": (7, "Slice[]"),
     },
     "Values": {
-        "float_val": (5, "fixed32[]"),  # As bits: a Python float would not keep a NaN's payload.
-        "double_val": (6, "fixed64[]"),
+        "float_val": (5, "bytes[]"),  # Floats are packed, so their bytes are an array already.
+        "double_val": (6, "bytes[]"),
         "int_val": (7, "int32[]"),
         "string_val": (8, "bytes[]"),
-        "scomplex_val": (9, "fixed32[]"),
+        "scomplex_val": (9, "bytes[]"),
         "int64_val": (10, "int64[]"),
         "bool_val": (11, "bool[]"),
-        "dcomplex_val": (12, "fixed64[]"),
+        "dcomplex_val": (12, "bytes[]"),
         "half_val": (13, "int32[]"),
     },
     "SliceMeta": {

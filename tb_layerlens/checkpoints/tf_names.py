@@ -150,7 +150,7 @@ class _Objects:
         return order
 
     def slot_names(self, names: Mapping[int, str]) -> dict[int, str]:
-        """The name of a slot of each weight. Keras 3 makes its slots in the order of the weights."""
+        """The name of a slot of each weight. Keras 3 makes its slots in the weights' order."""
         found: dict[int, str] = {}
         for optimizer in self._optimizers:
             trained = self._listed(optimizer, _TRAINED)

@@ -16,17 +16,19 @@ from tb_layerlens.checkpoints.tensors import Decoded, Sliced, extent
 
 SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})$")
 
-# element type: the message's field, and the type of that field's numbers
+# The message's field for each element type.
+_PACKED_FIELDS = {
+    "float32": "float_val",
+    "float64": "double_val",
+    "complex64": "scomplex_val",
+    "complex128": "dcomplex_val",
+}
 _FIELDS = {
-    "float32": ("float_val", "uint32"),
-    "float64": ("double_val", "uint64"),
-    "complex64": ("scomplex_val", "uint32"),
-    "complex128": ("dcomplex_val", "uint64"),
-    "float16": ("half_val", "uint16"),
-    "bfloat16": ("half_val", "uint16"),
-    "int64": ("int64_val", "int64"),
-    "bool": ("bool_val", "bool"),
-    "object": ("string_val", "object"),
+    "float16": "half_val",
+    "bfloat16": "half_val",
+    "int64": "int64_val",
+    "bool": "bool_val",
+    "object": "string_val",
 }
 _MOST_VALUES_A_BYTE = 32  # A value takes a byte at least, before Snappy.
 
@@ -38,6 +40,7 @@ def read_single_file(first: File) -> Checkpoint:
         shards = [first.shard(f"{prefix}-{n:05}-of-{count:05}") for n in range(count)] or shards
     shapes: dict[str, tuple[int, ...]] = {}
     parts: dict[str, list[tuple[Region, Tensor]]] = defaultdict(list)
+    most_values = _MOST_VALUES_A_BYTE * sum(shard.size for shard in shards)
     for shard in shards:
         table = _Table(shard)
         saved = tf_messages.parse(shard, "SavedSlices", table.find(b"", "list of variables"))
@@ -50,7 +53,7 @@ def read_single_file(first: File) -> Checkpoint:
             for part in meta.slices:
                 region = tf_messages.region_of(shard, part, shape)
                 size = extent(region)
-                if dtype is None or prod(size) > _MOST_VALUES_A_BYTE * shard.size:
+                if dtype is None or prod(shape) > most_values:
                     raise shard.error(f"is corrupt: {name!r} has an impossible type or size.")
                 key = tf_messages.slice_key(meta.name, part)
                 decode = partial(table.values, key, name, size, dtype)
@@ -75,10 +78,15 @@ class _Table:
 
     def values(self, key: bytes, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         saved = tf_messages.parse(self._file, "SavedSlices", self.find(key, f"tensor {name!r}"))
-        field, stored = _FIELDS.get(dtype.name, ("int_val", dtype.name))
-        numbers = getattr(saved.data.data, field)
-        if len(numbers) != prod(shape) * (2 if dtype.kind == "c" else 1):
+        if dtype.name in _PACKED_FIELDS:
+            data = bytearray().join(getattr(saved.data.data, _PACKED_FIELDS[dtype.name]))
+            values = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+        else:
+            field = _FIELDS.get(dtype.name, "int_val")
+            numbers = getattr(saved.data.data, field)
+            values = np.fromiter(numbers, object if dtype.hasobject else np.int64, len(numbers))
+            is_bits = field == "half_val"
+            values = values.astype(np.uint16).view(dtype) if is_bits else values.astype(dtype)
+        if len(values) != prod(shape):
             raise self._file.error(f"is corrupt: {name!r} has the wrong number of values.")
-        wide = "int64" if field in ("int_val", "half_val") else stored
-        values = np.fromiter(numbers, wide, len(numbers)).astype(stored, copy=False)
-        return values.view(dtype).reshape(shape)
+        return values.reshape(shape)

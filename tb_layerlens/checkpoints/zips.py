@@ -17,7 +17,7 @@ from tb_layerlens.checkpoints.files import File
 MAGIC = b"PK\x03\x04"
 MOST_CHECKED_BYTES = 64 * 2**20
 """A member's checksum covers all of it, so checking a larger one would make opening slow."""
-_MOST_COMPRESSION = 1100
+_MOST_COMPRESSION = 100  # Of a large member. Real weights hardly shrink at all.
 _HEADER = struct.Struct("<26xHH")
 _FAILURES = (zipfile.BadZipFile, zlib.error, LZMAError, EOFError, OSError, ValueError, RuntimeError)
 
@@ -36,7 +36,7 @@ def members(file: File, names: Collection[str]) -> dict[str, File]:
 def _member(file: File, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> File:
     location = f"{file.location} ({info.filename})"
     file.require(info.header_offset, info.compress_size, info.filename)
-    if info.file_size > _MOST_COMPRESSION * info.compress_size:
+    if info.file_size > max(MOST_CHECKED_BYTES, _MOST_COMPRESSION * info.compress_size):
         raise file.error(
             f"is corrupt: {info.filename} claims to unpack to {info.file_size:,} bytes."
         )

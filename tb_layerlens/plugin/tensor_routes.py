@@ -46,11 +46,12 @@ class TensorRoutes:
         }
 
     def _steps(self, query: Query) -> object:
-        source = self._source(query)
-        stops = source.stops.items()
+        stops = self._source(query, fresh=True).stops
         return {
-            "source": source.id,
-            "stops": [{"step": n, "label": s.label, "version": s.version} for n, s in stops],
+            "stops": [
+                {"step": step, "label": stop.label, "version": stop.version, "kinds": stop.kinds}
+                for step, stop in stops.items()
+            ]
         }
 
     def _list(self, query: Query) -> object:
@@ -98,14 +99,14 @@ class TensorRoutes:
             raise BadRequestError(f"A CSV holds at most {downloads.MOST_CSV_COLUMNS:,} columns.")
         return Download(f"{stem}.csv", _CSV, downloads.tensor_csv(name, tiles.tensor_of(shown)))
 
-    def _source(self, query: Query, side: str = "") -> Source:
+    def _source(self, query: Query, side: str = "", fresh: bool = False) -> Source:
         wanted = query.text(f"{side}source")
+        if source := self._checkpoints.sources(fresh).get(wanted):
+            return source
         for run in self._context.runs():
             if run_id(run) == wanted:
                 named = [("run", run), *(("attempt", a) for a in query.texts(f"{side}attempt"))]
                 return run_source(run, self._context.run_data(Query(named)))
-        if source := self._checkpoints.sources().get(wanted):
-            return source
         raise NotLoggedError(f"There is no source {wanted!r}. Its files may have been deleted.")
 
     def _opened(self, query: Query, side: str = "") -> Checkpoint:

@@ -198,6 +198,10 @@ def test_a_large_tensor_is_checked_when_read_in_blocks(tmp_path):
 
 
 def test_a_false_size_is_refused_before_anything_is_allocated(tmp_path):
+    with zipfile.ZipFile(tmp_path / "m.keras", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("model.weights.h5", bytes(2**26 + 1))
+    with pytest.raises(ll.LayerLensError, match="claims to unpack to 67,108,865 bytes"):
+        ll.open_checkpoint(tmp_path / "m.keras")
     with h5py.File(write_hdf5(tmp_path), "r+") as file:
         file.create_dataset("layers/dense/vars/1", (2**20, 2**20), "f4", chunks=(8, 8))
     with pytest.raises(ll.LayerLensError, match="needs 4398046511104 bytes and has 0"):

@@ -21,7 +21,8 @@ def server(tensorboard, tmp_path_factory):
     logdir, given = tmp_path_factory.mktemp("logs"), tmp_path_factory.mktemp("given")
     with ll.Writer(logdir / "run") as writer:
         for step in (0, 4, 16):
-            writer.add("conv", "activation", MAPS, step)
+            if step < 16:  # As at the end of training, the last snapshot has weights only.
+                writer.add("conv", "activation", MAPS, step)
             writer.add("conv/kernel", "weight", KERNEL, step)
             writer.add("dense/kernel", "weight", KNOWN, step)
             writer.add("dense/bias", "weight", np.float32([1 + step]), step)
@@ -103,6 +104,7 @@ def test_axes_sliders_and_the_sheet_of_images(server, open_tab):
     expect(field(tab, "Values").locator("td")).to_have_text(expected)
 
     field(tab, "Kind").select_option("activation")
+    expect(field(tab, "Step number")).to_have_value("4")
     button(tab, "Images").click()
     expect(tab.frame.locator(".tensor-sheet canvas")).to_have_count(10)
     image = field(tab, "Image at [1, 0, 0, 3]")

@@ -1,6 +1,7 @@
 """The sources of tensors: runs' snapshots and series of checkpoints, each known by an id."""
 
 import hashlib
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -21,12 +22,13 @@ from tb_layerlens.errors import NotLoggedError, listing
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.reading.snapshots import Snapshot
 from tb_layerlens.records.format import DamagedError
-from tb_layerlens.records.names import WEIGHT, Key
+from tb_layerlens.records.names import KINDS, WEIGHT, Key
 from tb_layerlens.records.snapshots import stored_name
 
 SNAPSHOT = "snapshot"
 _MOST_OPEN = 8
 _RESCAN_SECONDS = 2.0
+_PATIENCE = 5
 
 
 def short_hash(*parts: object) -> str:
@@ -41,6 +43,8 @@ class Stop:
     version: str
     """Changes when the tensors do."""
     open: Callable[[], Checkpoint] = field(compare=False)
+    kinds: tuple[str, ...] = ()
+    """Of a snapshot's tensors."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class Checkpoints:
         self._logs = len(logs)
         self._lock = threading.Lock()
         self._found: dict[str, Source] = {}
-        self._scanned_at = -_RESCAN_SECONDS
+        self._scanned_at = -math.inf
 
     def exist(self) -> bool:
         if len(self._roots) > self._logs or self._found:
@@ -78,7 +82,10 @@ class Checkpoints:
         saves = (save for _, root, allowed in self._roots for save in find_saves(root, allowed))
         return any(save.version for save in saves)
 
-    def sources(self) -> Mapping[str, Source]:
+    def sources(self, fresh: bool = True) -> Mapping[str, Source]:
+        """An open page asks for fresh ones often enough, so a tile need not wait for a scan."""
+        if not fresh and time.monotonic() - self._scanned_at < _RESCAN_SECONDS * _PATIENCE:
+            return self._found
         with self._lock:
             if time.monotonic() - self._scanned_at >= _RESCAN_SECONDS:
                 self._found = {source.id: source for source in self._scan()}
@@ -129,7 +136,9 @@ def _snapshot(run: str, data: RunData, snapshot: Snapshot) -> Stop:
 
     files = sorted({tensor.file for tensor in snapshot.tensors.values()})
     version = short_hash(snapshot.folder, files, len(snapshot.tensors), snapshot.available)
-    return Stop(f"{run}, step {snapshot.step}", version, open_)
+    held = {key.kind for key in snapshot.tensors}
+    kinds = tuple(kind for kind in KINDS if kind in held)
+    return Stop(f"{run}, step {snapshot.step}", version, open_, kinds)
 
 
 class _SnapshotTensor:

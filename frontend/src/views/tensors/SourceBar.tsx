@@ -60,7 +60,7 @@ export function SourceBar({ sources, shown, reference, format }: Props) {
       {shown.stop && (
         <span class="muted tensors-file">
           {shown.stop.label}
-          {format && !shown.isRun && ` (${format})`}
+          {format && !shown.kind && ` (${format})`}
           {reference.stop && `, against ${reference.stop.label}`}
         </span>
       )}

@@ -8,7 +8,6 @@ import { KIND_LABELS } from "../../lib/metrics";
 import {
   brokenCount,
   type Column,
-  groupBy,
   type Item,
   type Line,
   matching,
@@ -41,20 +40,20 @@ interface Props {
   selected: Row;
   onPick(row: Row): void;
   /** A run's kinds are shown one at a time; a checkpoint's other roles are folded below. */
-  isRun: boolean;
+  kinds: string[];
   source: Params;
   comparing: boolean;
 }
 
-export function TensorList({ items, selected, onPick, isRun, source, comparing }: Props) {
+export function TensorList({ items, selected, onPick, kinds, source, comparing }: Props) {
   const [search, setSearch] = useState("");
   const [order, setOrder] = useState<Order>({ column: null, descending: false });
   const [opened, setOpened] = useState<Record<string, boolean>>({});
   const [scroller, { height }] = useSize();
   const [top, setTop] = useState(0);
 
+  const isRun = kinds.length > 0;
   const kind = isRun ? selected.kind : "weight";
-  const kinds = useMemo(() => groupBy(items, "kind"), [items]);
   const [main, lines] = useMemo(() => {
     const found = matching(items, search);
     const main = found.filter(({ row }) => row.kind === kind);
@@ -77,10 +76,6 @@ export function TensorList({ items, selected, onPick, isRun, source, comparing }
     else if (order.descending === descending) setOrder({ column, descending: !descending });
     else setOrder({ column: null, descending: false });
     scroller.current?.scrollTo({ top: 0 });
-  };
-  const pickKind = (wanted: string) => {
-    const rows = kinds.get(wanted)?.map(({ row }) => row) ?? [];
-    onPick(rows.find((row) => row.layer === selected.layer) ?? rows[0] ?? selected);
   };
   const step = (event: KeyboardEvent) => {
     const by = { ArrowDown: 1, ArrowUp: -1 }[event.key];
@@ -133,8 +128,8 @@ export function TensorList({ items, selected, onPick, isRun, source, comparing }
           <Select
             label="Kind"
             value={kind}
-            options={[...kinds.keys()].map((one) => [one, KINDS[one] ?? one] as const)}
-            onChange={pickKind}
+            options={kinds.map((one) => [one, KINDS[one] ?? one] as const)}
+            onChange={(wanted) => onPick({ ...selected, kind: wanted })}
           />
         )}
         <a class="button" href={routeUrl("tensors/download", source)} download>
@@ -194,6 +189,9 @@ function Totals({ items, comparing }: { items: Item[]; comparing: boolean }) {
       </span>
       {broken > 0 && <span class="chip error">{formatCount(broken)} with NaN or ∞</span>}
       <span class="muted">{comparing ? "Comparing…" : statuses.join(", ")}</span>
+      {statuses.length > 0 && held[0]?.row.kind.startsWith("activation") && (
+        <span class="muted">(each step has its own batch)</span>
+      )}
     </footer>
   );
 }

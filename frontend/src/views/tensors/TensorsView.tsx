@@ -2,6 +2,7 @@
 import { useMemo } from "preact/hooks";
 import type { Params } from "../../api/client";
 import { Empty, Notice } from "../../charts/controls";
+import { KIND_LABELS } from "../../lib/metrics";
 import { type Change, type Item, type Row, totalSize } from "../../lib/tensors/list";
 import { chosen, select } from "../../state/selection";
 import { type Answer, sameRequest, useAnswer, useStatistics } from "./answers";
@@ -37,7 +38,8 @@ export function TensorsView() {
           key={shown.source}
           listing={listing}
           reference={reference.params}
-          isRun={shown.isRun}
+          kinds={shown.kinds}
+          kind={shown.kind}
         />
       )}
     </div>
@@ -47,10 +49,11 @@ export function TensorsView() {
 interface BrowserProps {
   listing: Listing;
   reference: Params | null;
-  isRun: boolean;
+  kinds: string[];
+  kind: string | undefined;
 }
 
-function Browser({ listing: { rows, asked }, reference, isRun }: BrowserProps) {
+function Browser({ listing: { rows, asked }, reference, kinds, kind }: BrowserProps) {
   const measured = useStatistics(asked, rows.length);
   const both = reference && { ...asked, ...reference };
   const compared = useAnswer<{ changes: Change[] }>("changes", both);
@@ -66,9 +69,9 @@ function Browser({ listing: { rows, asked }, reference, isRun }: BrowserProps) {
     return [...held, ...(missing ?? [])];
   }, [rows, measured.found, changes]);
 
-  const item = selected(items.slice(0, rows.length), isRun);
-  const pick = ({ name, layer, kind }: Row) =>
-    select(isRun ? { name, layer, kind } : { name, layer });
+  const item = selected(items.slice(0, rows.length), kind ?? "weight");
+  const pick = ({ name, layer, kind: its }: Row) =>
+    select({ name, layer, ...(kind && { kind: its }) });
   const comparing = both !== null && !(compared.data && sameRequest(compared.data.asked, both));
   return (
     <>
@@ -78,7 +81,7 @@ function Browser({ listing: { rows, asked }, reference, isRun }: BrowserProps) {
           items={items}
           selected={item.row}
           onPick={pick}
-          isRun={isRun}
+          kinds={kinds}
           source={asked}
           comparing={comparing && !compared.error}
         />
@@ -94,15 +97,15 @@ function Browser({ listing: { rows, asked }, reference, isRun }: BrowserProps) {
 }
 
 /** The tensor that the shared selection names, or else the closest that this source has. */
-function selected(items: Item[], isRun: boolean): Item {
-  const [name, layer, kind] = [chosen.name.value, chosen.layer.value, chosen.kind.value];
+function selected(items: Item[], kind: string): Item {
+  const [name, layer] = [chosen.name.value, chosen.layer.value];
   const score = ({ row }: Item) => {
     const inLayer = layer !== "" && row.layer === layer;
     const within = row.layer.startsWith(`${layer}/`) || row.layer.startsWith(`${layer}:`);
     const named = row.name === name && (inLayer || within || !layer);
-    const wanted = named && isRun && row.kind === kind;
-    const isMatrix = row.shape.length > 1;
-    const merits = [wanted, named, inLayer || within, row.kind === "weight", isMatrix];
+    // A checkpoint's folded tensors are found by name alone.
+    const fits = row.kind === kind || (named && !(row.kind in KIND_LABELS));
+    const merits = [fits, named, inLayer || within, row.shape.length > 1];
     return merits.reduce((sum, merit) => sum * 2 + Number(merit), 0);
   };
   return items.reduce((best, item) => (score(item) > score(best) ? item : best));

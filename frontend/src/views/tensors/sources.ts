@@ -4,6 +4,7 @@ import type { Params } from "../../api/client";
 import { useQuery } from "../../api/query";
 import { reloads } from "../../state/host";
 import { revision, run, runParams, step, useSliderSteps } from "../../state/run";
+import { chosen } from "../../state/selection";
 import { urlParam } from "../../state/url";
 import { useAnswer } from "./answers";
 
@@ -34,6 +35,8 @@ export interface Stop {
   step: number;
   label: string;
   version: string;
+  /** Of a snapshot's tensors. */
+  kinds: string[];
 }
 
 const NO_STOPS: Stop[] = [];
@@ -61,17 +64,22 @@ function useLeavingForgetsCheckpoint(): void {
   );
 }
 
-/** The source and its step on the slider. `params` name them in a request. */
+/** The source and its step on the slider, which `params` name. Only snapshots have a `kind`. */
 export function useShown(sources: Sources | undefined) {
   const snapshots = sources?.runs.find(({ label }) => label === run.value);
   const source = own.source.value || (snapshots ?? sources?.checkpoints[0])?.id;
-  const { stops, known, error, attempt } = useStops(sources, source);
+  const { stops: all, known, error, attempt } = useStops(sources, source);
+  const kinds = [...new Set(all.flatMap((stop) => stop.kinds))];
+  // Without a name, the shared kind is only that of the Overview's metric.
+  const wanted = [chosen.name.value && chosen.kind.value, "weight", ...kinds];
+  const kind = wanted.find((one) => kinds.includes(one));
+  const stops = all.filter((stop) => !kind || stop.kinds.includes(kind));
   const numbers = stops.map((stop) => stop.step);
   useSliderSteps(useMemo(() => numbers, [numbers.join()]));
   useLeavingForgetsCheckpoint();
   const stop = stops.find((candidate) => candidate.step === step.value);
   const params = stop ? { source, attempt, step: stop.step, version: stop.version } : null;
-  return { source, stops, stop, known, error, params, isRun: source === snapshots?.id };
+  return { source, stops, stop, known, error, params, kinds, kind };
 }
 
 export type Shown = ReturnType<typeof useShown>;
@@ -79,8 +87,8 @@ export type Shown = ReturnType<typeof useShown>;
 /** The same for the reference. Unasked, it is the step before, where `isQuick`. */
 export function useReference(sources: Sources | undefined, shown: Shown, isQuick: boolean) {
   const byDefault = isQuick && shown.stops.length > 1 ? shown.source : undefined;
-  const chosen = own.reference.value;
-  const source = chosen === NO_REFERENCE ? undefined : chosen || byDefault;
+  const picked = own.reference.value;
+  const source = picked === NO_REFERENCE ? undefined : picked || byDefault;
   const { stops, error, attempt } = useStops(sources, source);
   const isSame = source === shown.source;
   const stop =
