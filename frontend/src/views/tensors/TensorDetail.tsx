@@ -22,6 +22,7 @@ import { ImageSheet, spreadAxes } from "./ImageSheet";
 import { NumberGrid } from "./NumberGrid";
 import { distributionOf, SummaryPanel } from "./SummaryPanel";
 import { own } from "./sources";
+import "./detail.css";
 
 const DISPLAYS = [
   ["numbers", "Numbers"],

@@ -18,6 +18,7 @@ import {
   totalSize,
 } from "../../lib/tensors/list";
 import { STATUS_WORDS, TensorLine } from "./TensorLine";
+import "./list.css";
 
 const LINE_PIXELS = 24;
 const COLUMNS: readonly (readonly [Column, label: string, meaning: string])[] = [
