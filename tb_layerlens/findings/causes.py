@@ -29,6 +29,9 @@ class Cause(enum.IntEnum):
     UNRELATED = enum.auto()
 
 
+_LOST_UNITS = (Cause.DEAD, Cause.SATURATED)
+
+
 @dataclass(frozen=True)
 class Suspect:
     finding: Finding
@@ -51,21 +54,46 @@ def causes_first(suspects: Iterable[Suspect], model: Architecture, slack: int) -
     found: list[tuple[Suspect, Finding]] = []
     while waiting:
         root = _likeliest(waiting, slack)
-        others = [other for other in waiting if other is not root]
-        connected = _connected(root, model) if others else None
-        symptoms, waiting = [], []
-        for other in others:
-            on_its_path = connected is None or other.finding.layer in connected
-            if (on_its_path or other.everywhere) and _explains(root, other, slack):
-                symptoms.append(other.finding)
-            else:
-                waiting.append(other)
-        symptoms.sort(key=_gravity)
-        severity = min([root.finding, *symptoms], key=_gravity).severity
-        found.append((root, replace(root.finding, severity=severity, symptoms=tuple(symptoms))))
+        waiting = [other for other in waiting if other is not root]
+        symptoms: list[Suspect] = []
+        # Symptoms have symptoms too. The first of each kind speaks for the others.
+        explainers = [root]
+        for explainer in explainers:
+            explained, waiting = _split(explainer, waiting, model, slack)
+            symptoms += explained
+            for symptom in explained:
+                if not symptom.is_harmless and all(symptom.cause != e.cause for e in explainers):
+                    explainers.append(symptom)
+        found.append((root, _with_symptoms(root, symptoms)))
     # Among faults, what began first is the likelier cause, however grave the later ones are.
     found.sort(key=lambda pair: (pair[1].severity == NOTE, *_likelihood(pair[0])))
     return [finding for _, finding in found]
+
+
+def _split(
+    root: Suspect, others: Sequence[Suspect], model: Architecture, slack: int
+) -> tuple[list[Suspect], list[Suspect]]:
+    """Those that `root` explains, and the rest."""
+    connected = _connected(root, model) if others else None
+    explained: list[Suspect] = []
+    rest: list[Suspect] = []
+    for other in others:
+        on_its_path = connected is None or other.everywhere or other.finding.layer in connected
+        (explained if on_its_path and _explains(root, other, slack) else rest).append(other)
+    return explained, rest
+
+
+def _with_symptoms(root: Suspect, symptoms: Sequence[Suspect]) -> Finding:
+    ordered = sorted(symptoms, key=lambda symptom: _gravity(symptom.finding))
+    findings = tuple(symptom.finding for symptom in ordered)
+    severity = min([root.finding, *findings], key=_gravity).severity
+    message = root.finding.message
+    # Lost units do not come back when the cause is mended, so they are told with it.
+    lost = [s.finding for s in ordered if s.cause in _LOST_UNITS and not s.is_harmless]
+    if lost and root.everywhere:
+        what = lost[0].rule.replace("_", " ")
+        message += f" It led to {what} in {lost[0].layer} by step {lost[0].step:,}."
+    return replace(root.finding, severity=severity, message=message, symptoms=findings)
 
 
 def _likeliest(ordered: Sequence[Suspect], slack: int) -> Suspect:
@@ -111,10 +139,7 @@ def _explains(root: Suspect, other: Suspect, slack: int) -> bool:
     if other.cause == Cause.LARGE_UPDATE and root.cause == Cause.EXPLODING:
         return cause.step <= other.until  # Each feeds the other, whichever showed first.
     # Units whose input is the same for every example are always on or always off.
-    stuck = root.cause in (Cause.FADING, Cause.COLLAPSE) and other.cause in (
-        Cause.DEAD,
-        Cause.SATURATED,
-    )
+    stuck = root.cause in (Cause.FADING, Cause.COLLAPSE) and other.cause in _LOST_UNITS
     if other.cause < root.cause and not stuck and not other.is_harmless:
         return False
     if root.cause == Cause.LARGE_UPDATE:  # An update shows only in the step after it.

@@ -159,6 +159,10 @@ class Evidence:
         sizes[still & (still[:, :-1] & moved).any(axis=1, keepdims=True)] = np.nan
         return sizes
 
+    def update_of(self, weight: int) -> Series:
+        updates = self[UPDATE]
+        return updates.series[updates.row[self.weight_names[weight]]]
+
     @cached_property
     def is_kernel(self) -> Array:
         """For each weight, whether it is a matrix or more: biases and scales move by other laws."""
@@ -188,6 +192,10 @@ class Evidence:
             for series, gate in zip(weights.series, opening, strict=True)
             if gate and not _is_offset(series)
         )
+
+    def is_behind_a_gate(self, layer: str) -> bool:
+        """Whether its gradient has to pass one of `opening_gates`."""
+        return not self.opening_gates.isdisjoint(self.model.layers_around(layer, forward=True))
 
 
 def _is_offset(series: Series) -> bool:

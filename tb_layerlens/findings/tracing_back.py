@@ -78,9 +78,8 @@ def _scan_steps(data: RunData, names: dict[str, list[str]], steps: list[int], fo
             if not harmed
             for row in np.flatnonzero(inf[k][:, at])
         }
-        if math.isnan(
-            losses[at]
-        ):  # With no loss to tell, only a mask that was always there passes.
+        # With no loss to tell, only a mask that was always there passes.
+        if math.isnan(losses[at]):
             harmed |= bool(nans) or (step != data.steps[0] and not infinite <= found.deliberate)
         if harmed:
             found.harmed.append(step)

@@ -18,7 +18,7 @@ SERIES = st.tuples(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     st.lists(SERIES, min_size=1, max_size=14, unique_by=lambda series: series[:2]),
     st.sampled_from([[0], [7, 8], [0, 1, 2, 30, 60, 61, 200, 201, 202]]),

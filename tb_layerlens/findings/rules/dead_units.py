@@ -105,7 +105,7 @@ def _severity(evidence: Evidence, series: Series, dead: Array, at: int) -> Sever
         spare = (
             len(dead) < 16 and model.is_bypassed(series.name) and not evidence.progress.stalled(at)
         )
-        opening = not evidence.opening_gates.isdisjoint({series.layer})
+        opening = series.layer in evidence.opening_gates
         return NOTE if spare or opening else ERROR
     if model.is_output(series.name):  # Its zeros may be the targets'.
         return None

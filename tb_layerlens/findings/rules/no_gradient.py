@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tb_layerlens.errors import listing
-from tb_layerlens.findings.arrays import largest, onset, where
+from tb_layerlens.findings.arrays import largest, where
 from tb_layerlens.findings.causes import Cause, Suspect
 from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.findings.finding import NOTE, WARNING, Finding, Severity, shown_by
@@ -18,6 +18,7 @@ RULE = "no_gradient"
 CHECKS = "Trainable weights cut off from the loss"
 
 _FEWEST_STEPS = 10
+_NO_LOSS = 1e-6
 
 
 def check(evidence: Evidence) -> Iterator[Suspect]:
@@ -59,7 +60,7 @@ def _absent(evidence: Evidence) -> Iterator[Suspect]:
 
 def _always_zero(evidence: Evidence) -> Iterator[Suspect]:
     """Layers of which every weight's gradient is exactly zero."""
-    gradients = evidence[WEIGHT_GRADIENT]
+    gradients, progress = evidence[WEIGHT_GRADIENT], evidence.progress
     rows_of = defaultdict(list)
     for row, series in enumerate(gradients.series):
         rows_of[series.layer].append(row)
@@ -74,24 +75,26 @@ def _always_zero(evidence: Evidence) -> Iterator[Suspect]:
         if at > evidence.recent.start or zero_steps < min(_FEWEST_STEPS, max(3, len(sizes))):
             continue
         # A hinge loss that is met gives no layer a gradient: that model is done.
-        if not alive[at:].any() and (evidence.progress.final == 0 or evidence.progress.learned()):
+        if not alive[at:].any() and (abs(progress.final) < _NO_LOSS or progress.learned()):
             continue
-        later = evidence.model.layers_around(series.layer, forward=True)
-        if (
-            at == 0
-            and evidence.span < evidence.limits.patience
-            and not evidence.opening_gates.isdisjoint(later)
-        ):
+        just_begun = at == 0 and evidence.span < evidence.limits.patience
+        if just_begun and evidence.is_behind_a_gate(series.layer):
             continue
-        at = onset(sizes == 0, ~np.isnan(sizes)) if at else 0
         message = f"The gradient of {series.layer} is exactly zero {since(evidence, at)}."
         advice = (
             "Look after it for a product with zero, a mask, clipping, or a flat function such as "
             "sign or round, and check that its inputs are not all zero."
         )
         # What learned and then fell silent may be done, or be switched off on purpose.
-        severity: Severity = NOTE if at and not evidence.progress.stalled(at) else WARNING
+        excused = not progress.stalled() if at else _is_in_attention(evidence, series.layer)
+        severity: Severity = NOTE if excused else WARNING
         finding = shown_by(
             series, "gradient_norm", RULE, severity, evidence.step(at), message, advice
         )
         yield Suspect(finding, Cause.ZERO_GRADIENT)
+
+
+def _is_in_attention(evidence: Evidence, layer: str) -> bool:
+    """Attention to a single key gives its queries and keys no gradient, by construction."""
+    holder = evidence.model.layers.get(layer.rpartition("/")[0])
+    return holder is not None and "Attention" in holder.class_name

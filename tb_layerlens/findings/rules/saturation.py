@@ -107,7 +107,7 @@ def _severity(
     unearned = sudden or (at == 0 and not trained_before)
     stalled = progress.stalled(at) and (unearned or (at > 0 and progress.stalled()))
     if evidence.model.is_output(series.name):
-        return WARNING if stalled and unearned and not progress.learned() else None
+        return WARNING if stalled and unearned else None
     if stalled or (unearned and share >= evidence.limits.saturated_share):
         return WARNING
     return NOTE if unearned or not progress.known else None

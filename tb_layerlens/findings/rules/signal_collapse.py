@@ -14,16 +14,13 @@ from tb_layerlens.records.names import ACTIVATION
 RULE = "signal_collapse"
 CHECKS = "Outputs that no longer depend on the example"
 
-_WITHOUT_STALLED_LOSS = 0.01
+_IN_A_SHORT_RUN = 0.01
 _AT_THE_OUTPUT = 1e-3
-_STEEP = 30
 
 
 def check(evidence: Evidence) -> Iterator[Suspect]:
     outputs, model = evidence[ACTIVATION], evidence.model
-    shares = np.where(
-        outputs.rms == 0, 0 * outputs["example_spread"], outputs["example_spread"] / outputs.rms
-    )
+    shares = outputs["example_spread"] / np.where(outputs.rms == 0, 1, outputs.rms)
     share = dict(zip(outputs.row, evidence.lately(shares).tolist(), strict=True))
     floats = {s.name for s in outputs.series if "float" in s.dtype and not np.isnan(share[s.name])}
     measured = [name for name in model.flow if name in floats]
@@ -68,12 +65,9 @@ def _nearest(evidence: Evidence, measured: set[str]) -> dict[str, list[str]]:
     """For each output, the nearest measured ones that feed it."""
     sources: dict[str, list[str]] = {}
     for name in evidence.model.flow:
-        before = evidence.model.before.get(name, ())
-        found = (
-            n
-            for source in before
-            for n in ([source] if source in measured else sources.get(source, ()))
-        )
+        found = []
+        for source in evidence.model.before.get(name, ()):
+            found += [source] if source in measured else sources.get(source, [])
         sources[name] = list(dict.fromkeys(found))
     return sources
 
@@ -81,15 +75,18 @@ def _nearest(evidence: Evidence, measured: set[str]) -> dict[str, list[str]]:
 def _is_fault(evidence: Evidence, path: list[str], varied: str | None, final: float) -> bool:
     """`path` runs back from an output to the first collapsed layer."""
     model, progress, limit = evidence.model, evidence.progress, evidence.limits.collapse_ratio
-    if not evidence.opening_gates.isdisjoint(model.layer_of[name] for name in path):
+    if model.layer_of[path[-1]] in evidence.opening_gates:
         return False
-    if model.traced and (
-        not model.is_output(path[0]) or model.inputs.isdisjoint(model.reach(path[0], forward=False))
-    ):
+    fed_by_data = not model.inputs or not model.inputs.isdisjoint(
+        model.reach(path[0], forward=False)
+    )
+    if (model.traced and not model.is_output(path[0])) or not fed_by_data:
         return False
     if varied is None and not progress.stalled():  # One example may be fitted on purpose.
         return False
-    if len(path) == 1:  # Predictions of 1000 ± 1 may be just right.
-        return final < _AT_THE_OUTPUT * limit or (progress.stalled() and not progress.learned())
+    later = {model.layer_of[name] for name in path[:-1]}
+    # If only the output is flat, more is needed: predictions of 1000 ± 1 may be just right.
+    if not later or (model.traced and later.isdisjoint(model.trained)):
+        return final < _AT_THE_OUTPUT * limit or (progress.stalled())
     waited = evidence.span >= evidence.limits.patience
-    return waited or final < _WITHOUT_STALLED_LOSS * limit
+    return waited or final < _IN_A_SHORT_RUN * limit

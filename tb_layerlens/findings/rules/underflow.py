@@ -49,10 +49,9 @@ def _examine(evidence: Evidence, gradients: Tensors, scale: Array) -> Suspect | 
         series = gradients.series[row]
         if model.traced and (series.layer not in model.trained or model.is_bypassed(series.name)):
             continue
-        later = model.layers_around(series.layer, forward=True)
         at = onset(sizes[row] < 2 * limit, ~np.isnan(sizes[row]))
         # The gradients of a model that has learned its task are small for a good reason.
-        if (at and progress.learned()) or not evidence.opening_gates.isdisjoint(later):
+        if (at and progress.learned()) or evidence.is_behind_a_gate(series.layer):
             continue
         scaled = bool(largest(scale) > 1)
         zeros = float(evidence.lately(gradients.zero_share[row]))

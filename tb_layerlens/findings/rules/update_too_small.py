@@ -9,9 +9,8 @@ from tb_layerlens.findings.causes import Cause, Suspect
 from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.findings.finding import WARNING, shown_by
 from tb_layerlens.findings.wording import number, since, with_loss
-from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.measurement import Array
-from tb_layerlens.records.names import UPDATE, WEIGHT
+from tb_layerlens.records.names import WEIGHT
 
 RULE = "update_too_small"
 CHECKS = "Updates too small to move the weights"
@@ -21,7 +20,10 @@ _FEWEST_STEPS = 0.4
 _IF_TRAINED_BEFORE = 0.05
 _ONE_LAYER = 5e-3
 _TINY_RATE = 1e-5
+_REAL_GRADIENT = 1e-3
 _WARM_UP_GROWTH = 1.3
+_LATE_ONSET = 0.25
+_SOME_FALL = 0.25
 
 
 def check(evidence: Evidence) -> Iterator[Suspect]:
@@ -39,22 +41,24 @@ def check(evidence: Evidence) -> Iterator[Suspect]:
 def _whole_model(evidence: Evidence, ratios: Array) -> Suspect | None:
     fastest, progress = largest(ratios, axis=0), evidence.progress
     limit = evidence.limits.small_update
-    if not evidence.lately(fastest) < limit or progress.learned() or _warming_up(evidence, fastest):
+    if not evidence.lately(fastest) < limit or _warming_up(evidence, fastest):
         return None
     at = onset(fastest < limit, ~np.isnan(fastest))
     # A rate that decays towards the end is a schedule; one that is gone at once is a mistake.
-    if evidence.step(at) - evidence.step(0) > evidence.span / 4 or progress.fall() > 0.25:
+    late = evidence.step(at) - evidence.step(0) > _LATE_ONSET * evidence.span
+    if late or progress.fall() > _SOME_FALL:
         return None
     if evidence.span >= evidence.limits.patience and progress.known and not progress.stalled(at):
         return None
     row = int(np.nanargmax(np.nan_to_num(evidence.lately(ratios), nan=-1)))
     ratio = float(evidence.lately(ratios[row]))
     rate = float(evidence.lately(evidence.updates[row] / evidence.weight_gradients[row]))
-    if not evidence.starts_untrained and (
-        ratio >= _IF_TRAINED_BEFORE * limit or rate >= _TINY_RATE
-    ):
-        return None  # Gentle fine-tuning, or a converged model with hardly any gradient left.
-    series = _update_of(evidence, row)
+    # A trained model may be tuned gently, or have converged and have hardly any gradient left.
+    held_back = ratio < _IF_TRAINED_BEFORE * limit and rate < _TINY_RATE
+    has_gradient = evidence.lately(largest(evidence.weight_gradients, axis=0)) != 0
+    if not has_gradient or not (evidence.starts_untrained or held_back):
+        return None
+    series = evidence.update_of(row)
     message = (
         f"The weights barely move {since(evidence, at)}: even {series.name}, the fastest, changes "
         f"by {number(ratio)} of its size in a step."
@@ -82,14 +86,11 @@ def _single_layers(evidence: Evidence, ratios: Array) -> Iterator[Suspect]:
     peaks, gradients = largest(ratios), median(evidence.weight_gradients)
     rates = largest(evidence.updates) / gradients
     # Unless the step is also tiny next to the gradient, it is the gradient that is missing.
-    still = (
-        (peaks < _ONE_LAYER * limit)
-        & (rates < _TINY_RATE)
-        & (gradients > 1e-3 * evidence[WEIGHT].rms[:, 0] * _ONE_LAYER)
-    )
+    pulled = gradients > _REAL_GRADIENT * median(evidence[WEIGHT].rms)
+    still = (peaks < _ONE_LAYER * limit) & (rates < _TINY_RATE) & pulled
     moving = {evidence[WEIGHT].series[row].layer for row in where(peaks >= limit)}
     for row in where(still) if moving else ():
-        series = _update_of(evidence, int(row))
+        series = evidence.update_of(row)
         if series.layer in moving:
             continue
         change = (
@@ -104,8 +105,3 @@ def _single_layers(evidence: Evidence, ratios: Array) -> Iterator[Suspect]:
         )
         finding = shown_by(series, "update_ratio", RULE, WARNING, evidence.step(0), message, advice)
         yield Suspect(finding, Cause.SMALL_UPDATE)
-
-
-def _update_of(evidence: Evidence, row: int) -> Series:
-    updates = evidence[UPDATE]
-    return updates.series[updates.row[evidence.weight_names[row]]]

@@ -1,0 +1,216 @@
+"""What the graph, the layers' classes and the loss add, on made-up tensors."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from tb_layerlens.findings.diagnose import diagnose
+from tb_layerlens.records.measurement import DISCONNECTED, FROZEN, NO_FLAGS, NOT_REQUESTED, Flag
+from tb_layerlens.records.names import Key
+from tb_layerlens.records.structure import Call, Edge, Layer, Node, Structure, Weight
+
+STEPS = [0, 1, 2, *range(10, 101, 10)]
+SIZES = {
+    "activation": 1,
+    "activation_gradient": 1e-2,
+    "weight": 0.2,
+    "weight_gradient": 1e-2,
+    "update": 1e-3,
+}
+CHAIN = ["x a b out loss"]
+RESIDUAL = ["x a b gate add out loss", "a add"]
+TOWERS = ["x a add out loss", "x b add"]
+
+
+def falling(step):
+    return {"loss": 2 / (1 + step / 10)}
+
+
+def flat(step):
+    return {"loss": 2.0}
+
+
+def structure(paths, functions):
+    edges = [Edge(*pair) for path in paths for pair in itertools.pairwise(path.split())]
+    order = [
+        name for name in ("a", "b", "gate", "add", "out") if any(name == e.source for e in edges)
+    ]
+    layers = [
+        Layer(
+            name,
+            "Add" if name == "add" else "Dense",
+            {} if name == "add" else {"activation": functions.get(name, "linear")},
+            () if name == "add" else (Weight(f"{name}/kernel", (20, 20), "float32", True),),
+            (Call(name, (), (), (name,)),),
+        )
+        for name in order
+    ]
+    nodes = [
+        Node("x", "input"),
+        *(Node(name, "layer", name) for name in order),
+        Node("loss", "loss"),
+    ]
+    return Structure(tuple(layers), tuple(nodes), tuple(edges))
+
+
+@pytest.fixture
+def found(log):
+    """`changes` maps "name kind" to a function of the ordinary tensor and the step."""
+
+    def found(changes, paths=CHAIN, functions=None, metrics=falling, **more):
+        model = structure(paths, functions or {})
+
+        def tensors(step):
+            random, made = np.random.default_rng(step), {}
+            for layer, (kind, size) in itertools.product(model.layers, SIZES.items()):
+                per_example = kind.startswith("activation")
+                name = layer.name if per_example else f"{layer.name}/kernel"
+                if (per_example or layer.weights) and (name, kind) not in more.get("absences", ()):
+                    source = np.random.default_rng(0) if kind == "weight" else random
+                    usual = size * source.normal(size=(32 if per_example else 20, 20))
+                    change = changes.get(f"{layer.name} {kind}") or changes.get(f"* {kind}")
+                    made[name, kind] = change(usual, step) if change else usual
+            return made
+
+        findings = diagnose(log(STEPS, tensors, metrics, structure=model, **more))
+        return [(finding.severity, finding.rule, finding.layer) for finding in findings]
+
+    return found
+
+
+def times(factor):
+    return lambda values, step: values * factor
+
+
+def dead(count):
+    return lambda values, step: np.abs(values) * (np.arange(20) >= count)
+
+
+def test_ordinary_tensors_give_nothing_even_if_the_loss_is_flat(found):
+    assert found({}, metrics=flat) == []
+
+
+@pytest.mark.parametrize(("metrics", "severity"), [(falling, "note"), (flat, "warning")])
+def test_many_dead_units_are_a_fault_only_with_a_stalled_loss(found, metrics, severity):
+    assert found({"a activation": dead(16)}, CHAIN, {"a": "relu"}, metrics) == [
+        (severity, "dead_units", "a")
+    ]
+
+
+def test_the_losses_of_a_gan_are_not_consulted(found):
+    two = found(
+        {"a activation": dead(16)}, CHAIN, {"a": "relu"}, lambda _: {"loss": 1, "loss_1": 1}
+    )
+    assert two == [("note", "dead_units", "a")]
+
+
+def test_dead_layers_on_separate_branches_are_separate_findings(found):
+    changes = {"a activation": dead(20), "b activation": dead(20)}
+    functions = {"a": "relu", "b": "relu"}
+    assert [layer for _, _, layer in found(changes, TOWERS, functions)] == ["a", "b"]
+    assert [layer for _, _, layer in found(changes, CHAIN, functions)] == ["a"]
+
+
+def test_a_partly_dead_frozen_layer_is_left_alone(found):
+    frozen = {Key("a/kernel", kind): FROZEN for kind in ("weight_gradient", "update")}
+    assert found({"a activation": dead(19)}, CHAIN, {"a": "relu"}, absences=frozen) == []
+
+
+def test_a_relu_that_is_not_logged_shows_in_the_layer_before_it(found):
+    changes = {"a activation": lambda values, _: values - 9, "a activation_gradient": times(0)}
+    assert found(changes) == [("error", "dead_units", "a")]
+
+
+def test_a_confident_output_is_not_saturated_but_a_hidden_layer_is(found):
+    def hard(values, step):
+        return np.tanh(100 * values)
+
+    assert found({"out activation": hard}, CHAIN, {"out": "tanh"}) == []
+    assert found({"b activation": hard}, CHAIN, {"b": "tanh"}) == [("warning", "saturation", "b")]
+
+
+def test_a_scaled_down_branch_is_fine_but_a_scaled_down_trunk_is_not(found):
+    faint = times(1e-7)
+    assert found({"b activation_gradient": faint}, RESIDUAL) == []
+    assert found({"a activation_gradient": faint}) == [("warning", "vanishing_gradient", "a")]
+
+
+def test_a_zero_initialised_layer_may_hold_the_gradient_back_while_it_opens(found):
+    changes = {"b weight": lambda values, step: values * step * 1e-8}
+    assert found(changes | {"a activation_gradient": times(1e-7)}) == []
+
+
+def test_large_outputs_may_have_small_gradients_and_small_ones_large(found):
+    assert found({"a activation": times(1e6), "a activation_gradient": times(1e-6)}) == []
+    assert found({"a activation": times(1e-5), "a activation_gradient": times(1e5)}) == []
+    assert found({"a activation_gradient": times(1e5)}) == [("warning", "exploding_gradient", "a")]
+
+
+def test_a_constant_is_a_collapse_only_if_it_lasts_to_the_output(found):
+    def same(values, step):
+        return np.tile(values[0], (32, 1))
+
+    assert found({"b activation": same}, TOWERS) == []
+    both = {"b activation": same, "out activation": same}
+    assert found(both) == [("warning", "signal_collapse", "b")]
+
+
+@pytest.mark.parametrize(("metrics", "severity"), [(falling, "note"), (flat, "warning")])
+def test_a_burst_of_large_updates_is_a_fault_if_the_model_does_not_learn(found, metrics, severity):
+    burst = {"b update": lambda values, step: values * (100 if step == 0 else 1)}
+    assert found(burst, metrics=metrics) == [(severity, "update_too_large", "b")]
+
+
+def test_a_burst_takes_what_followed_from_it_as_symptoms_however_late(found):
+    changes = {
+        "b update": lambda values, step: values * (100 if step == 0 else 1e-6 if step >= 20 else 1),
+        "b activation": lambda values, step: np.abs(values) * (step < 10),
+        "a weight_gradient": lambda values, step: values * (step < 10),
+        "out activation": lambda values, step: values * (step < 70),
+    }
+    assert found(changes, CHAIN, {"b": "relu"}, flat) == [("error", "update_too_large", "b")]
+
+
+def test_tiny_updates_are_fine_during_a_warm_up_or_after_learning(found):
+    tiny = {"* update": times(1e-4)}
+    assert [rule for _, rule, _ in found(tiny, metrics=flat)] == ["update_too_small"]
+    assert found(tiny, metrics=lambda step: {"loss": 2, "learning_rate": 1e-9 * step}) == []
+    assert found({"* update": lambda values, step: values * 0.8**step}) == []
+
+
+def test_steps_that_only_accumulate_are_not_too_small(found):
+    changes = {"* update": lambda values, step: values * (step == 1)}
+    flags = {1: NO_FLAGS}
+    assert found(changes, metrics=flat, flags=lambda step: flags.get(step, Flag.ACCUMULATING)) == []
+
+
+def test_a_layer_that_the_optimizer_forgot(found):
+    assert found({"a update": times(0)}) == [("warning", "update_too_small", "a")]
+
+
+@pytest.mark.parametrize(
+    ("why", "expected"),
+    [
+        (DISCONNECTED, [("warning", "no_gradient", "b")]),
+        (NOT_REQUESTED, [("note", "no_gradient", "b")]),
+        (FROZEN, []),
+    ],
+)
+def test_layers_without_a_gradient_are_reported_at_the_cut(found, why, expected):
+    absences = {Key(f"{name}/kernel", "weight_gradient"): why for name in "ab"}
+    assert found({}, absences=absences) == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "scale", "expected"),
+    [
+        ("float16", 1e-5, 1, [("warning", "underflow", "a")]),
+        ("float16", 1e-5, 2**15, []),
+        ("float16", 1, 1, []),
+        ("float32", 1e-5, 1, []),
+    ],
+)
+def test_underflow_needs_float16_and_too_small_a_loss_scale(found, dtype, size, scale, expected):
+    changes = {"* activation_gradient": lambda values, step: (values * size).astype(dtype)}
+    assert found(changes, metrics=lambda step: falling(step) | {"loss_scale": scale}) == expected
