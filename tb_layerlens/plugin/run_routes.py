@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import parse_qsl
 
 from tb_layerlens.plugin.context import Context
 from tb_layerlens.plugin.routing import BadRequestError, Query, Route
@@ -19,9 +20,11 @@ from tb_layerlens.views.timeline import Window, timeline
 GRID_COLUMNS = 512
 GRID_ROWS = 512
 HISTOGRAM_COLUMNS = 40
-UNIT_COLUMNS = 128
+UNIT_COLUMNS = 96
 MAX_COLUMNS = 4_096
 MAX_CELLS = 2**22
+MAX_BATCH = 32
+_BATCHED = ("histograms", "statistics", "units")
 
 
 class RunRoutes:
@@ -40,6 +43,7 @@ class RunRoutes:
             "histograms": self._histograms,
             "units": self._units,
             "comparison": self._comparison,
+            "batch": self._batch,
         }
 
     def has_content(self) -> bool:
@@ -91,6 +95,20 @@ class RunRoutes:
 
     def _comparison(self, query: Query) -> object:
         return compare_runs(self._context.run_data(query), self._other(query))
+
+    def _batch(self, query: Query) -> list[dict[str, object]]:
+        """A layer's charts at once, since TensorBoard closes each connection after one answer."""
+        requests = [text.partition("?") for text in query.texts("get")]
+        if len(requests) > MAX_BATCH:
+            raise BadRequestError(f"A batch may hold at most {MAX_BATCH} requests.")
+        answers: list[dict[str, object]] = []
+        for route, _, params in requests:
+            handler = self.handlers()[Query({"route": route}).choice("route", _BATCHED)]
+            try:
+                answers.append({"answer": handler(Query(parse_qsl(params, True)))})
+            except LayerLensError as error:
+                answers.append({"error": str(error)})
+        return answers
 
     def _other(self, query: Query) -> RunData:
         return self._context.run_data(Query({"run": query.text("compare")}))

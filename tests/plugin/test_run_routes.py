@@ -106,6 +106,8 @@ HEATMAP = {"run": "healthy", "kind": "weight", "metric": "std"}
         ("heatmap", HEATMAP | {"rows": 200_000}, 400, "over the limit"),
         ("heatmap", HEATMAP | {"compare": "gone"}, 404, "no run 'gone'"),
         ("histograms", {"run": "healthy", "name": "head/bias", "kind": "update"}, 404, "frozen"),
+        ("batch", {"get": "batch?get=runs"}, 400, "Unknown route 'batch'"),
+        ("batch", {"get": ["units?"] * 33}, 400, "at most 32"),
         ("units", {"run": "healthy", "name": "x" * 40_000}, 414, "limit of 32768 bytes"),
     ],
 )
@@ -113,6 +115,13 @@ def test_a_bad_request_names_its_cause(client, route, params, status, cause):
     response = client.request(route, params)
     assert (response.status_code, response.mimetype) == (status, "application/json")
     assert cause in response.json["error"]
+
+
+def test_a_batch_answers_each_request_by_itself(client):
+    asked = ["units?run=healthy&name=head", "units?run=healthy&name=tail"]
+    found, missing = client.get("batch", get=asked)
+    assert found == {"answer": client.get("units", run="healthy", name="head")}
+    assert "'tail'" in missing["error"]
 
 
 def test_the_plugin_only_reads(client):

@@ -3,6 +3,7 @@ import { useCallback, useMemo } from "preact/hooks";
 import { slotAt, valueAxis } from "../lib/axis";
 import { type ColorScale, cssColor, inkOn, NAN_RGB } from "../lib/colors";
 import { type Cell, NON_FINITE } from "../lib/grid";
+import { CHART_FONT } from "./canvas";
 import { describeCell, Facts } from "./Facts";
 import { type Palette, Plot, type PlotProps } from "./Plot";
 
@@ -33,6 +34,7 @@ export function Profile({ title, names, cells, scale, format, ratio, palette, on
       const row = height / cells.length;
       const thickness = Math.max(1, Math.min(18, row > 4 ? row - 2 : row));
       const origin = scale.position(ratio ? 1 : 0) * (width - LEAST_BAR);
+      context.font = CHART_FONT;
       context.textBaseline = "middle";
       context.strokeStyle = palette.muted;
       context.lineWidth = 0.5;

@@ -74,14 +74,10 @@ export function Ridges({
         const points = outline(one);
         context.beginPath();
         trace(context, points);
-        if (other.length === 0) {
-          context.fillStyle = palette.page;
-          context.fill();
-        }
-        context.globalAlpha = other.length > 0 ? 0.45 : 0.45 + 0.5 * steps.position(one.step);
-        context.fillStyle = color;
+        const strength = other.length > 0 ? 45 : Math.round(45 + 50 * steps.position(one.step));
+        const behind = other.length > 0 ? "transparent" : palette.page;
+        context.fillStyle = `color-mix(in srgb, ${color} ${strength}%, ${behind})`;
         context.fill();
-        context.globalAlpha = 1;
         strokeLine(context, points.slice(1, -1), palette.page, other.length > 0 ? 0.3 : 0.5);
         const base = baseline(one.step) * height;
         if (one.zeros > 0 && !magnitude) {

@@ -51,24 +51,28 @@ export function UnitMap({ units, dark, label, steps, step, onStep, onDrag }: Pro
 
   const paint = useCallback<PlotProps["paint"]>(
     (context) =>
-      paintRaster(context, (raster) => {
-        for (const column of first.keys()) {
-          const { left, right } = span(column);
-          if (right <= 0 || left >= 1) continue;
-          const across = Raster.span(left, right, raster.width);
-          rows.forEach((row, slot) => {
-            const unit = unitAt(units, row, column);
-            if (!unit) return;
-            const down = Raster.span(slot / rows.length, (slot + 1) / rows.length, raster.height);
-            raster.fill(
-              across,
-              down,
-              unit.state ? STATES[unit.state] : grey(unit.active, dark),
-              unit.state ? 1 : 0,
-            );
-          });
-        }
-      }),
+      paintRaster(
+        context,
+        (raster) => {
+          for (const column of first.keys()) {
+            const { left, right } = span(column);
+            if (right <= 0 || left >= 1) continue;
+            const across = Raster.span(left, right, raster.width);
+            rows.forEach((row, slot) => {
+              const unit = unitAt(units, row, column);
+              if (!unit) return;
+              const down = Raster.span(slot / rows.length, (slot + 1) / rows.length, raster.height);
+              raster.fill(
+                across,
+                down,
+                unit.state ? STATES[unit.state] : grey(unit.active, dark),
+                unit.state ? 1 : 0,
+              );
+            });
+          }
+        },
+        rows.length,
+      ),
     [rows, steps, dark],
   );
 

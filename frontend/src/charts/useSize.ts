@@ -13,7 +13,6 @@ export function useSize<E extends HTMLElement = HTMLDivElement>() {
     };
     const observer = new ResizeObserver(measure);
     observer.observe(element);
-    measure();
     return () => observer.disconnect();
   }, []);
   return [ref, size] as const;

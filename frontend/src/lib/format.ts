@@ -1,5 +1,11 @@
 /** Numbers as people read them. */
 
+const COUNT = new Intl.NumberFormat("en-US");
+const COMPACT = new Intl.NumberFormat("en-US", {
+  notation: "compact",
+  maximumSignificantDigits: 3,
+});
+
 const withMinus = (text: string) => text.replaceAll("-", "−");
 
 /** `digits` significant digits; an exponent only where plain notation would be long. */
@@ -19,12 +25,12 @@ export function formatNumber(value: number | null | undefined, digits = 3): stri
 
 /** A whole number with separators: 1,234,567. */
 export function formatCount(count: number): string {
-  return withMinus(count.toLocaleString("en-US"));
+  return withMinus(COUNT.format(count));
 }
 
 /** A whole number, shortened: 1.23M. */
 export function formatCompact(count: number): string {
-  return count.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 });
+  return COMPACT.format(count);
 }
 
 /** A fraction as a percentage that never rounds "some" to none, or "most" to all. */

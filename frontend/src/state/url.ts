@@ -3,7 +3,7 @@ import { batch, type Signal, signal } from "@preact/signals";
 import { readHash, writeHash } from "../lib/hash";
 import { host } from "./host";
 
-const WRITE_DELAY_MILLISECONDS = 100; // Browsers refuse a flood of history changes.
+const WRITE_DELAY_MILLISECONDS = 200; // Browsers refuse a flood of history changes.
 
 const params = new Map<string, { state: Signal<string>; fallback: string }>();
 let timer: ReturnType<typeof setTimeout> | undefined;

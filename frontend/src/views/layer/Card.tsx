@@ -8,20 +8,22 @@ interface Props {
   children: ComponentChildren;
 }
 
-/** Mounts its charts, and so asks for their data, only once it is in sight. */
+/** Mounts its charts, and so asks for their data, only while it is in sight. */
 export function Card({ label, wanted, children }: Props) {
   const card = useRef<HTMLElement>(null);
   const [seen, setSeen] = useState(false);
   useLayoutEffect(() => {
     if (wanted) card.current?.scrollIntoView({ block: "nearest" });
-  }, [wanted]);
+  }, [wanted, label]);
   useLayoutEffect(() => {
-    if (!card.current) return;
-    if (card.current.getBoundingClientRect().top < innerHeight) return setSeen(true);
-    const observer = new IntersectionObserver((entries) => {
-      if (entries.some((entry) => entry.isIntersecting)) setSeen(true);
-    });
-    observer.observe(card.current);
+    const element = card.current as HTMLElement;
+    const inSight = () => {
+      const { top, bottom } = element.getBoundingClientRect();
+      return bottom > 0 && top < innerHeight;
+    };
+    setSeen(inSight());
+    const observer = new IntersectionObserver(() => setSeen(inSight()));
+    observer.observe(element);
     return () => observer.disconnect();
   }, []);
   return (

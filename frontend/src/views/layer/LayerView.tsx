@@ -32,7 +32,7 @@ export function LayerView() {
   if (shownLayer.value === null)
     return outline.value.data ? <Empty title="No layer to show" /> : null;
   return (
-    <div class="layer" key={data?.name} aria-busy={loading}>
+    <div class="layer" aria-busy={loading}>
       <Notice>{error}</Notice>
       {data && (
         <>
@@ -41,8 +41,8 @@ export function LayerView() {
             <FindingCard key={finding.message} finding={finding} />
           ))}
           <ChartOptions />
-          {groups(data.tensors).map(([key, tensors]) => (
-            <TensorGroup key={key} layer={data.name} tensors={tensors} />
+          {groups(data).map(([title, tensors]) => (
+            <TensorGroup key={title} title={title} layer={data.name} tensors={tensors} />
           ))}
         </>
       )}
@@ -107,22 +107,28 @@ function Legend() {
   );
 }
 
-const isOutput = ({ kind }: LoggedTensor) => kind.startsWith("activation");
-
-/** Each output and each weight, with its kinds. */
-function groups(tensors: LoggedTensor[]): [string, LoggedTensor[]][] {
+/** Each output and each weight, with its kinds. Alike layers have alike titles, and keep the cards. */
+function groups({ name: layer, tensors }: LayerInfo): [string, LoggedTensor[]][] {
   const found = new Map<string, LoggedTensor[]>();
   for (const tensor of tensors) {
-    const key = `${isOutput(tensor)} ${tensor.name}`;
-    found.set(key, [...(found.get(key) ?? []), tensor]);
+    const { name, kind } = tensor;
+    const rest = name.startsWith(layer) ? name.slice(layer.length) : name;
+    const title = kind.startsWith("activation")
+      ? `Output ${rest}`
+      : rest.replace(/^\//, "") || "Weight";
+    found.set(title, [...(found.get(title) ?? []), tensor]);
   }
   return [...found];
 }
 
-function TensorGroup({ layer, tensors }: { layer: string; tensors: LoggedTensor[] }) {
+interface GroupProps {
+  title: string;
+  layer: string;
+  tensors: LoggedTensor[];
+}
+
+function TensorGroup({ title, layer, tensors }: GroupProps) {
   const logged = tensors.find(({ shape }) => shape) ?? (tensors[0] as LoggedTensor);
-  const rest = logged.name.startsWith(layer) ? logged.name.slice(layer.length) : logged.name;
-  const title = isOutput(logged) ? `Output ${rest}` : rest.replace(/^\//, "") || logged.name;
   const hasUnits = logged.kind === "activation" && (logged.shape?.length ?? 0) >= 2;
   return (
     <section class="layer-group">
