@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl
 
+from tb_layerlens.errors import LayerLensError
 from tb_layerlens.plugin.context import Context
 from tb_layerlens.plugin.routing import BadRequestError, Query, Route
 from tb_layerlens.reading.data import RunData
