@@ -5,7 +5,6 @@
 With a FOLDER, the logs are kept there and used again, and light and dark screenshots are saved.
 """
 
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +18,6 @@ from tests.e2e.serving import TAB_FRAME, chromium, serving
 APPLICATIONS = ("ResNet50", "DenseNet201", "NASNetLarge")
 CHAIN_LAYERS = 2_000
 OPS = 50_000
-ROUNDS = 3
 SCREEN = {"width": 1440, "height": 900}
 PATIENCE_MILLISECONDS = 300_000
 
@@ -104,7 +102,7 @@ def look(browser, link, theme, screenshot):
         frame.wait_for_selector(".graph-box")
         seconds = frame.evaluate("drawn") / 1000
         if screenshot:
-            page.wait_for_load_state("networkidle")
+            frame.wait_for_selector(".graph-value, .graph-details :text('constants')")
             page.screenshot(path=screenshot)
         return seconds, frame.locator(".graph-box").count(), frame.evaluate("longestTask")
 
@@ -118,17 +116,17 @@ def main():
         cases[f"chain of {CHAIN_LAYERS:,} layers"] = {"run": "chain"}
         cases[f"{OPS:,} ops"] = {"run": "ResNet50", "graph": "file:ops.meta"}
         print(
-            "| Graph | First picture | On later visits | Nodes drawn | Longest task in the page |"
+            "| Graph | First picture | Second visit | Nodes drawn | Longest task in the page |"
         )
         print("|---|---|---|---|---|")
         with serving(logs) as server, chromium() as browser:
             for name, selection in cases.items():
                 link = server.link(view="graph", **selection)
-                themes = [("light", "dark")[visit % 2] for visit in range(ROUNDS)]
+                themes = ("light", "dark")
                 looks = [look(browser, link, t, kept and kept / f"{name} {t}.png") for t in themes]
                 seconds, nodes, tasks = zip(*looks, strict=True)
                 print(
-                    f"| {name} | {seconds[0]:.2f} s | {statistics.median(seconds[1:]):.2f} s "
+                    f"| {name} | {seconds[0]:.2f} s | {seconds[1]:.2f} s "
                     f"| {nodes[0]} | {max(tasks):.0f} ms |",
                     flush=True,
                 )

@@ -73,6 +73,7 @@ class Diagram:
             parents.append(parent)
             pending += [(child, index[box]) for child in reversed(box.children)]
         return {
+            "parameters": self.root.parameters,
             "boxes": {
                 "name": list(_distinct(box.name for box in index)),
                 "parent": parents,

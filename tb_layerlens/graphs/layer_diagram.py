@@ -34,7 +34,9 @@ def layer_diagram(structure: Structure) -> Diagram:
         if box.role == "input":
             box.detail = shape_of.get(box, "")
     subdivide(nest.root, links, of_layers=True)
-    _count_parameters(nest.root, _held_parameters(layers, nest.root))
+    held = _held_parameters(layers, nest.root)
+    _count_parameters(nest.root, held)
+    nest.root.parameters = held.total()  # With those of the model itself, and loose variables.
     return Diagram(nest.root, links)
 
 

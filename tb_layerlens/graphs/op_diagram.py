@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any, Final
 
 from tb_layerlens.graphs import op_text
@@ -33,6 +34,11 @@ class OpMap:
         self._parts = split(self.ops)
         self._places = places(self.ops, self._parts)
         self._originals = originals(self.ops, self._places)
+
+    @cached_property
+    def whole(self) -> dict[str, Any]:
+        """The diagram of all ops as JSON; a large one takes seconds to arrange."""
+        return self.diagram().to_json()
 
     def diagram(self, chosen: Collection[int] | None = None) -> Diagram:
         """Constants are left to the details of the op that reads them."""

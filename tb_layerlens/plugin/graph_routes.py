@@ -8,6 +8,7 @@ from typing import Any
 from tb_layerlens import storage
 from tb_layerlens.errors import NotLoggedError
 from tb_layerlens.graphs.files import GraphFile, GraphFinder
+from tb_layerlens.graphs.layer_diagram import layer_diagram
 from tb_layerlens.graphs.op_diagram import OpMap
 from tb_layerlens.graphs.op_graph import unpack_trace
 from tb_layerlens.plugin.context import Context, prefixed
@@ -54,7 +55,7 @@ class GraphRoutes:
         return {"layers": graph.fingerprint(data.structure), "traces": traces}
 
     def _layers(self, query: Query) -> object:
-        return graph.layer_graph(self._context.run_data(query).structure)
+        return layer_diagram(self._context.run_data(query).structure).to_json()
 
     def _list_files(self, query: Query) -> object:
         is_complete = self._search(_SEARCH_SECONDS)
@@ -65,11 +66,11 @@ class GraphRoutes:
         return {"files": files, "complete": is_complete}
 
     def _ops(self, query: Query) -> object:
-        ops, chosen = self._op_map(query), None
-        if "layer" in query:
-            structure = self._context.run_data(query).structure
-            chosen = graph.layer_ops(ops, structure, query.text("layer"))
-        return ops.diagram(chosen).to_json()
+        ops = self._op_map(query)
+        if "layer" not in query:
+            return ops.whole
+        structure = self._context.run_data(query).structure
+        return ops.diagram(graph.layer_ops(ops, structure, query.text("layer"))).to_json()
 
     def _op(self, query: Query) -> object:
         ops = self._op_map(query)

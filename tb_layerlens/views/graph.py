@@ -1,11 +1,9 @@
-"""What the Graph view needs of a run: its layer diagram, and its traces."""
+"""What the Graph view needs of a run: its traces, and which ops are a layer's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tb_layerlens.errors import NotLoggedError, listing
-from tb_layerlens.graphs.layer_diagram import layer_diagram
 from tb_layerlens.graphs.op_diagram import OpMap
 from tb_layerlens.reading.data import LoggedDocument
 from tb_layerlens.records.structure import Structure
@@ -37,10 +35,6 @@ def fingerprint(structure: Structure) -> str:
     """Changes when the layer diagram would, so the page need not ask for it at each new step."""
     calls = tuple(layer.calls for layer in structure.layers)
     return f"{hash((structure.nodes, structure.edges, calls)):x}" if structure.nodes else ""
-
-
-def layer_graph(structure: Structure) -> dict[str, Any]:
-    return {**layer_diagram(structure).to_json(), "layers": structure.layers}
 
 
 def layer_ops(ops: OpMap, structure: Structure, name: str) -> set[int]:

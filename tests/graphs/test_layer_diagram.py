@@ -116,7 +116,7 @@ def test_any_graph_keeps_every_node_and_edge_in_small_groups(data):
     diagram = layer_diagram(flat(names, sorted(edges)))
     assert max(len(group.children) for group in groups(diagram.root)) <= MOST_MEMBERS
     assert sorted(leaf.name for leaf in diagram.root.leaves()) == sorted(names)
-    boxes, links = diagram.to_json().values()
+    _, boxes, links = diagram.to_json().values()
     ends = zip(links["source"], links["target"], strict=True)
     assert {(boxes["name"][s], boxes["name"][t]) for s, t in ends} == edges
     assert all(parent < index for index, parent in enumerate(boxes["parent"]))

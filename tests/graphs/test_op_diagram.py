@@ -144,7 +144,7 @@ def test_fifty_thousand_ops_in_one_scope_stay_in_small_groups():
 
 def test_names_of_two_graphs_do_not_collide():
     graph = GraphDef(node=[{"name": "x", "op": "_Arg"}, {"name": "y", "op": "Neg", "input": ["x"]}])
-    boxes, links = OpMap([graph, graph]).diagram().to_json().values()
+    _, boxes, links = OpMap([graph, graph]).diagram().to_json().values()
     pairs = zip(links["source"], links["target"], strict=True)
     assert [(boxes["name"][s], boxes["name"][t]) for s, t in pairs] == [
         ("graph 1/x", "graph 1/y"),

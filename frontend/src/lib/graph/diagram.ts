@@ -14,6 +14,7 @@ interface BoxFields {
 }
 
 export interface DiagramColumns {
+  parameters: number;
   boxes: { [K in keyof BoxFields]: BoxFields[K][] } & { parent: number[] };
   links: { source: number[]; target: number[]; shape: string[]; control: number[] };
 }
@@ -43,7 +44,7 @@ export interface Diagram {
   noun: "layer" | "op";
 }
 
-export function readDiagram({ boxes: columns, links }: DiagramColumns): Diagram {
+export function readDiagram({ boxes: columns, links, parameters }: DiagramColumns): Diagram {
   const box = (index: number): Box => ({
     name: columns.name[index] ?? "",
     label: columns.label[index] ?? "",
@@ -59,7 +60,7 @@ export function readDiagram({ boxes: columns, links }: DiagramColumns): Diagram 
     children: [],
     size: 0,
   });
-  const root = box(-1);
+  const root = { ...box(-1), parameters };
   const boxes = columns.name.map((_, index) => box(index));
   for (const child of boxes) {
     child.parent = boxes[columns.parent[child.index] ?? -1] ?? root;

@@ -17,6 +17,7 @@ function diagramOf(names: string[], links: [string, string][]): Diagram {
   );
   const name = [...new Set(paths)];
   return readDiagram({
+    parameters: 0,
     boxes: {
       name,
       label: name,

@@ -1,13 +1,15 @@
 /** The panel beside the graph: about the selected box, or else about the graph as a whole. */
 import { transport } from "../../api/client";
 import { useQuery } from "../../api/query";
+import type { LayerDefinition } from "../../api/types";
 import { Notice } from "../../charts/controls";
 import { formatCount, formatShape, plural } from "../../lib/format";
 import { type Box, holds, kindOf } from "../../lib/graph/diagram";
 import { layerValues } from "../../state/health";
 import { select } from "../../state/selection";
 import { LayerGlance } from "../layer/LayerGlance";
-import type { LayerFacts, OpFacts } from "./api";
+import { useLayer } from "../layer/LayerView";
+import type { OpFacts } from "./api";
 import { BoxLink, Facts, type Row } from "./Facts";
 import type { Shown } from "./GraphView";
 import { findingsIn, valueAt, worstMember } from "./health";
@@ -33,7 +35,7 @@ export function Details(props: Props) {
 function BoxDetails({ shown, box, reveal, showOps }: Props & { box: Box }) {
   const { explorer } = shown;
   const { diagram } = explorer;
-  const facts = shown.layers.get(box.layer ?? "");
+  const facts = useLayer(box.layer).data?.definition;
   const values = layerValues.value;
   const value = valueAt(diagram, box);
   const worst = box.role === "group" ? worstMember(diagram, box) : undefined;
@@ -84,12 +86,12 @@ function BoxDetails({ shown, box, reveal, showOps }: Props & { box: Box }) {
         {layer &&
           transport.live &&
           action("Tensors", () => select({ view: "tensors", layer, name: "", kind: "" }))}
-        {facts && showOps && action("Ops", () => showOps(box))}
+        {layer && showOps && action("Ops", () => showOps(box))}
         {box.role === "group" && action("Open all inside", () => explorer.openAll(box))}
       </div>
       <Facts rows={health} />
       {layer && <LayerGlance layer={layer} />}
-      {facts && <Tensors facts={facts} call={box.name} />}
+      {facts && <Tensors facts={facts} layer={layer} call={box.name} />}
       {box.op !== null && <OpDetails {...{ shown, box, reveal }} />}
       {box.op === null && <Facts title="Fed by" rows={neighbours("target", "source")} />}
       <Facts title="Feeds" rows={neighbours("source", "target")} />
@@ -98,7 +100,7 @@ function BoxDetails({ shown, box, reveal, showOps }: Props & { box: Box }) {
   );
 }
 
-function Tensors({ facts, call }: { facts: LayerFacts; call: string }) {
+function Tensors({ facts, layer, call }: { facts: LayerDefinition; layer: string; call: string }) {
   const own = facts.calls.find(({ name }) => name === call);
   const shapes: Row[] = [
     ...(own?.input_shapes ?? []).map((shape): Row => ["Input", formatShape(shape)]),
@@ -106,7 +108,7 @@ function Tensors({ facts, call }: { facts: LayerFacts; call: string }) {
   ];
   const weights = facts.weights.map(({ name, shape, trainable }): Row => {
     const label = name.slice(name.lastIndexOf("/") + 1);
-    const open = () => select({ view: "tensors", layer: facts.name, name, kind: "weight" });
+    const open = () => select({ view: "tensors", layer, name, kind: "weight" });
     const link = (
       <button type="button" class="link" onClick={open}>
         {label}
@@ -123,7 +125,7 @@ function Tensors({ facts, call }: { facts: LayerFacts; call: string }) {
 }
 
 /** Keras spells an initialiser or a type policy as an object; its class or name says enough. */
-function configRows(config: LayerFacts["config"]): Row[] {
+function configRows(config: LayerDefinition["config"]): Row[] {
   return Object.entries(config)
     .filter(([key, value]) => value !== null && key !== "name")
     .map(([key, value]) => {

@@ -3,9 +3,8 @@ import { useEffect, useRef } from "preact/hooks";
 import { get, type Params, routeUrl } from "../../api/client";
 import { useLoader } from "../../api/query";
 import { Empty, Notice } from "../../charts/controls";
-import { type Box, readDiagram } from "../../lib/graph/diagram";
+import { type Box, type DiagramColumns, readDiagram } from "../../lib/graph/diagram";
 import { layer, select } from "../../state/selection";
-import type { GraphAnswer, LayerFacts } from "./api";
 import { Canvas } from "./Canvas";
 import { Details } from "./Details";
 import { Explorer } from "./explorer";
@@ -18,7 +17,6 @@ export interface Shown {
   address: string;
   params: Params;
   explorer: Explorer;
-  layers: Map<string, LayerFacts>;
 }
 
 /** Outlives the view, so that coming back from a layer or its ops finds the picture as it was. */
@@ -42,10 +40,9 @@ async function load(route: string, params: Params, version: string | undefined):
   const address = routeUrl(route, params);
   const earlier = lastLayers?.address === address ? lastLayers : undefined;
   if (earlier && earlier.version === version) return earlier;
-  const answer = await get<GraphAnswer>(route, params);
+  const answer = await get<DiagramColumns>(route, params);
   const explorer = new Explorer(readDiagram(answer), earlier?.explorer);
-  const layers = new Map(answer.layers?.map((facts) => [facts.name, facts]));
-  const shown = { address, params, explorer, layers };
+  const shown = { address, params, explorer };
   if (route === "graph/layers") lastLayers = { ...shown, version };
   return shown;
 }

@@ -16,7 +16,7 @@ interface Props {
   reveal(box: Box): void;
 }
 
-export function Summary({ shown: { explorer, layers }, sources, reveal }: Props) {
+export function Summary({ shown: { explorer }, sources, reveal }: Props) {
   const { diagram } = explorer;
   const traces = sources.shown?.id.startsWith("file:") ? [] : sources.traces;
   const retracing = describeRetracing(traces);
@@ -26,9 +26,7 @@ export function Summary({ shown: { explorer, layers }, sources, reveal }: Props)
     () => diagram.boxes.filter((box) => box.copies > 1).sort((a, b) => b.copies - a.copies),
     [diagram],
   );
-  const parameters = [...layers.values()]
-    .flatMap(({ weights }) => weights)
-    .reduce((sum, { shape }) => sum + shape.reduce((n: number, size) => n * (size ?? 0), 1), 0);
+  const { parameters } = diagram.root;
   return (
     <>
       <section>

@@ -1,6 +1,4 @@
 /** What the graph routes answer; docs/graph.md describes each field. */
-import type { Shape } from "../../lib/format";
-import type { DiagramColumns } from "../../lib/graph/diagram";
 
 export interface Trace {
   step: number;
@@ -14,18 +12,6 @@ export interface Outline {
   /** Changes with the layer graph; empty when there is none. */
   layers: string;
   traces: Trace[];
-}
-
-export interface LayerFacts {
-  name: string;
-  class_name: string;
-  config: Record<string, unknown>;
-  weights: { name: string; shape: Shape; dtype: string; trainable: boolean }[];
-  calls: { name: string; input_shapes: Shape[]; output_shapes: Shape[]; outputs: string[] }[];
-}
-
-export interface GraphAnswer extends DiagramColumns {
-  layers?: LayerFacts[];
 }
 
 export interface GraphFile {
