@@ -115,9 +115,7 @@ def main():
         cases = {name: {"run": name} for name in APPLICATIONS}
         cases[f"chain of {CHAIN_LAYERS:,} layers"] = {"run": "chain"}
         cases[f"{OPS:,} ops"] = {"run": "ResNet50", "graph": "file:ops.meta"}
-        print(
-            "| Graph | First picture | Second visit | Nodes drawn | Longest task in the page |"
-        )
+        print("| Graph | First picture | Second visit | Nodes drawn | Longest task in the page |")
         print("|---|---|---|---|---|")
         with serving(logs) as server, chromium() as browser:
             for name, selection in cases.items():
