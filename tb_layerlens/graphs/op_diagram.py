@@ -16,6 +16,7 @@ from tb_layerlens.graphs.places import METRICS, SET_UP, places
 
 _MOST_OPS_UNGROUPED: Final = 3
 _MOST_LISTED_INPUTS: Final = 100
+_MOST_IDENTITIES: Final = 8
 _BODY_KINDS: Final = {"body": "loop body", "condition": "loop condition"}
 
 
@@ -124,11 +125,21 @@ class OpMap:
             # Beside data, orderings are TensorFlow's bookkeeping; the op's details list them.
             is_control = not op.inputs
             for source in op.inputs or [Output(other, 0) for other in op.controls]:
-                box = boxes.get(self._originals[source.op])
+                box = self._drawn_source(source, boxes)
                 if box is not None and box is not target and (box, target) not in links:
                     shape = "" if is_control else self._shape(source)
                     links[box, target] = Link(box, target, shape, is_control)
         return list(links.values())
+
+    def _drawn_source(self, source: Output, boxes: dict[int, Box]) -> Box | None:
+        """Keras hands all gradients to the optimizer through one IdentityN, which is no layer's."""
+        for _ in range(_MOST_IDENTITIES):
+            op = self.ops[source.op]
+            box = boxes.get(self._originals[source.op])
+            if box or op.type not in ("Identity", "IdentityN") or source.port >= len(op.inputs):
+                return box
+            source = op.inputs[source.port]
+        return None
 
     def _shape(self, source: Output) -> str:
         op = self.ops[source.op]

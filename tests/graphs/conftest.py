@@ -1,15 +1,4 @@
-from pathlib import Path
-
 import pytest
-
-MODEL_FILES = Path(__file__).parents[3] / "shared" / "model-files"
-
-
-@pytest.fixture
-def model_files():
-    if not MODEL_FILES.is_dir():
-        pytest.skip("../shared/model-files is absent")
-    return MODEL_FILES
 
 
 @pytest.fixture

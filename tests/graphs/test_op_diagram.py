@@ -89,6 +89,7 @@ def test_one_layer_opens_into_its_own_ops(training_graph):
     assert sorted(forward) == ["BiasAdd", "MatMul", *["ReadVariableOp"] * 2, *["variable"] * 2]
     assert sorted(gradient) == ["BiasAddGrad", "MatMul", "MatMul"]
     assert optimizer.count("AssignSubVariableOp") == 2
+    assert "Square" in {t.detail for s, t, *_ in diagram.links if s.detail == "BiasAddGrad"}
 
 
 def test_branches_are_groups_and_calls_are_expanded(find):

@@ -7,7 +7,11 @@ const callsIn = (diagram: Diagram, box: Box) =>
   contents(diagram, box).filter((member) => member.layer !== null);
 
 export function valueAt(diagram: Diagram, box: Box): number | undefined {
-  return layerValues.value?.worst(callsIn(diagram, box).map((member) => member.name));
+  // A layer's bare name would stand for all its calls, not just the first.
+  const calls = callsIn(diagram, box).map(({ name, layer }) =>
+    name === layer ? `${name}#1` : name,
+  );
+  return layerValues.value?.worst(calls);
 }
 
 /** The layer that gives a group its value. */
