@@ -39,6 +39,7 @@ def new_page(browser):
         context = browser.new_context(
             viewport={"width": 1440, "height": 900}, color_scheme="dark" if dark else "light"
         )
+        context.set_default_timeout(PATIENCE_SECONDS * 1000)
         contexts.append(context)
         page = context.new_page()
         page.on("pageerror", lambda error: errors.append(error.stack or error.message))

@@ -193,3 +193,13 @@ def test_an_empty_directory_becomes_a_live_run_with_attempts(tensorboard, open_t
     expect(number).to_have_value("14")
     tab.frame.get_by_label("Attempt").select_option("0")
     expect(number).to_have_value(str(STEPS - 1))
+
+
+def test_a_card_says_how_to_read_it(server, logs, open_tab):
+    values = np.random.default_rng(0).normal(size=(2, 50_000))
+    with ll.Writer(logs[0] / "padded", max_snapshot_bytes=0) as writer:
+        writer.add("tokens", "activation", np.ma.masked_greater(values, 1), step=0)
+    tab = open_tab(server, run="padded", view="layer")
+    tokens = card(tab, "activation tokens")
+    expect(tokens.locator(".chip")).to_have_text(["masked", "sampled"])
+    assert statistic(tokens, "values") == (values <= 1).sum()

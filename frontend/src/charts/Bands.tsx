@@ -6,23 +6,15 @@ import { formatNumber, formatSteps } from "../lib/format";
 import { type Fact, Facts } from "./Facts";
 import { apartFacts, closest, type HistoryProps, isBroken, valueTitle } from "./history";
 import { markNonFinite, type Point, strokeLine, trace } from "./lines";
-import { clamp, Plot, type PlotProps } from "./Plot";
-import { StepCursor } from "./StepCursor";
+import { clamp, type PlotProps } from "./Plot";
+import { StepPlot } from "./StepPlot";
 
 /** The lower edge of each band; the upper one mirrors it. */
 const BANDS = [0, 0.05, 0.25];
 const READOUT = { max: 1, "95%": 0.95, "75%": 0.75, median: 0.5, "25%": 0.25, "5%": 0.05, min: 0 };
 
-export function Bands({
-  own,
-  other,
-  magnitude,
-  steps,
-  step,
-  palette,
-  onStep,
-  label,
-}: HistoryProps) {
+export function Bands(props: HistoryProps) {
+  const { own, other, magnitude, steps, palette } = props;
   const y = useMemo(
     () =>
       valueAxis(...(magnitude ? sharedRange : usualRange)([...own, ...other]), {
@@ -94,9 +86,8 @@ export function Bands({
   };
 
   return (
-    <Plot
-      label={label}
-      x={steps}
+    <StepPlot
+      {...props}
       y={y}
       xTitle="step"
       yTitle={valueTitle(magnitude)}
@@ -104,9 +95,6 @@ export function Bands({
       grid="y"
       paint={paint}
       hover={hover}
-      onPick={(at) => onStep(steps.stepAt(at))}
-    >
-      <StepCursor steps={steps} step={step} />
-    </Plot>
+    />
   );
 }

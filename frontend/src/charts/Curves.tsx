@@ -5,8 +5,8 @@ import { formatSteps } from "../lib/format";
 import { type Cell, NON_FINITE, PRESENT } from "../lib/grid";
 import { describeCell, type Fact, Facts } from "./Facts";
 import { markNonFinite, type Point, strokeLine } from "./lines";
-import { clamp, Plot, type PlotProps } from "./Plot";
-import { type OverSteps, StepCursor } from "./StepCursor";
+import { clamp, type PlotProps } from "./Plot";
+import { type OverSteps, StepPlot } from "./StepPlot";
 
 export interface Curve {
   name: string;
@@ -35,7 +35,8 @@ function fitAxis(cells: Cell[], positive: boolean, format: Props["format"]) {
   return valueAxis(floor, Math.min(to, Number.MAX_VALUE), { log, vertical: true, format });
 }
 
-export function Curves({ curves, positive, format, steps, step, palette, onStep, ...plot }: Props) {
+export function Curves(props: Props) {
+  const { curves, positive, format, steps, palette } = props;
   const shown = useMemo(() => {
     const visible = ({ first, last, marks }: Cell) =>
       marks & PRESENT && steps.position(last) > 0 && steps.position(first) < 1;
@@ -91,18 +92,5 @@ export function Curves({ curves, positive, format, steps, step, palette, onStep,
     return { box: { left: middle(own), right: middle(own) }, content };
   };
 
-  return (
-    <Plot
-      {...plot}
-      x={steps}
-      y={y}
-      yGap={28}
-      grid="y"
-      paint={paint}
-      hover={hover}
-      onPick={(at) => onStep(steps.stepAt(at))}
-    >
-      <StepCursor steps={steps} step={step} />
-    </Plot>
-  );
+  return <StepPlot {...props} y={y} yGap={28} grid="y" paint={paint} hover={hover} />;
 }

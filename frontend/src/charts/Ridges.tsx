@@ -21,16 +21,8 @@ function thinned(all: Distribution[]): Distribution[] {
   return all.filter((one, at) => (all.length - 1 - at) % every === 0 || standsOut(one));
 }
 
-export function Ridges({
-  own,
-  other,
-  magnitude,
-  steps,
-  step,
-  palette,
-  onStep,
-  label,
-}: HistoryProps) {
+export function Ridges(props: HistoryProps) {
+  const { own, other, magnitude, steps, step, palette, onStep, label } = props;
   const x = useMemo(
     () =>
       valueAxis(...(magnitude ? sharedRange : usualRange)([...own, ...other]), { log: magnitude }),

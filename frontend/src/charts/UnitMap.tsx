@@ -8,8 +8,8 @@ import { columnAt } from "../lib/timeline";
 import { rowsByTrouble, type UnitTimeline, unitAt } from "../lib/units";
 import { Facts } from "./Facts";
 import { paintRaster } from "./GridMap";
-import { Plot, type PlotProps } from "./Plot";
-import { type OverSteps, StepCursor } from "./StepCursor";
+import type { PlotProps } from "./Plot";
+import { type OverSteps, StepPlot } from "./StepPlot";
 
 const STATES = { silent: [213, 62, 20], saturated: [30, 125, 220] } satisfies Record<string, Rgb>;
 
@@ -37,7 +37,8 @@ interface Props extends OverSteps, Pick<PlotProps, "onDrag"> {
   dark: boolean;
 }
 
-export function UnitMap({ units, dark, label, steps, step, onStep, onDrag }: Props) {
+export function UnitMap(props: Props) {
+  const { units, dark, steps } = props;
   const { first, last } = units.arrays;
   const rows = useMemo(() => rowsByTrouble(units), [units]);
   const y = useMemo(() => {
@@ -94,19 +95,14 @@ export function UnitMap({ units, dark, label, steps, step, onStep, onDrag }: Pro
   };
 
   return (
-    <Plot
-      label={label}
-      x={steps}
+    <StepPlot
+      {...props}
       y={y}
       xTitle="step"
       yTitle="unit, most troubled first"
       yGap={20}
       paint={paint}
       hover={hover}
-      onPick={(at) => onStep(steps.stepAt(at))}
-      onDrag={onDrag}
-    >
-      <StepCursor steps={steps} step={step} />
-    </Plot>
+    />
   );
 }

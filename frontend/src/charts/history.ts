@@ -3,7 +3,7 @@ import type { Distribution } from "../lib/distribution";
 import { STEP_SKIPPED } from "../lib/flags";
 import { formatCount, formatShare } from "../lib/format";
 import type { Fact } from "./Facts";
-import type { OverSteps } from "./StepCursor";
+import type { OverSteps } from "./StepPlot";
 
 export interface HistoryProps extends OverSteps {
   /** Ascending by step. Memoise both lists. */

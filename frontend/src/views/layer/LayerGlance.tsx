@@ -25,16 +25,18 @@ function Glance({ tensor }: { tensor: LoggedTensor }) {
   return (
     <div>
       <span class="muted">{label}</span>
-      <div class="layer-histogram" hidden={own.total === 0}>
-        <StepHistogram
-          label={label}
-          own={own}
-          other={other}
-          magnitude={false}
-          palette={palette.value}
-          gutter={14}
-        />
-      </div>
+      {own.total > 0 && (
+        <div class="layer-histogram">
+          <StepHistogram
+            label={label}
+            own={own}
+            other={other}
+            magnitude={false}
+            palette={palette.value}
+            gutter={14}
+          />
+        </div>
+      )}
       <Statistics own={own} other={other} />
     </div>
   );

@@ -133,7 +133,11 @@ function AtStep({ tensor }: OfTensor) {
           />
         ) : (
           <p class="muted">
-            {own.total > 0 ? "Every finite value is zero." : "There is no histogram to draw."}
+            {own.total > 0
+              ? "Every finite value is zero."
+              : own.count > 0 && own.nan + own.inf === own.count
+                ? "No value is finite."
+                : "There is no histogram to draw."}
           </p>
         )}
       </div>

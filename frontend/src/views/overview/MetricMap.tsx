@@ -6,7 +6,7 @@ import { describeCell, Facts } from "../../charts/Facts";
 import { GridMap } from "../../charts/GridMap";
 import { Overlay, percent } from "../../charts/Plot";
 import { Profile } from "../../charts/Profile";
-import { StepCursor } from "../../charts/StepCursor";
+import { StepCursor } from "../../charts/StepPlot";
 import { rowAxis, slotAt } from "../../lib/axis";
 import type { ColorScale } from "../../lib/colors";
 import { formatSteps } from "../../lib/format";

@@ -1,5 +1,5 @@
 import type { StepAxis } from "../lib/axis";
-import { Overlay, type Palette } from "./Plot";
+import { Overlay, type Palette, Plot, type PlotProps } from "./Plot";
 
 /** What every chart over steps takes. */
 export interface OverSteps {
@@ -16,4 +16,13 @@ export function StepCursor({ steps, step }: Pick<OverSteps, "steps" | "step">) {
   if (step === null) return null;
   const at = steps.position(step);
   return <Overlay box={{ left: at, right: at }} kind="cursor" />;
+}
+
+/** A plot with steps across, on which a click selects one. */
+export function StepPlot({ steps, step, onStep, ...plot }: OverSteps & Omit<PlotProps, "x">) {
+  return (
+    <Plot {...plot} x={steps} onPick={(at) => onStep(steps.stepAt(at))}>
+      <StepCursor steps={steps} step={step} />
+    </Plot>
+  );
 }
