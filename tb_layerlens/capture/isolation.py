@@ -27,7 +27,9 @@ def isolate(step_ops: Iterable[Any], results: Sequence[Any], payload: Sequence[A
 
     `step_ops` are the ops that were made while the step was traced, `results` what it returned.
     """
-    ends = [op for op in step_ops if private_tf.is_stateful(op.type) and op.type not in _HELD_ANYWAY]
+    ends = [
+        op for op in step_ops if private_tf.is_stateful(op.type) and op.type not in _HELD_ANYWAY
+    ]
     ends += [tensor.op for tensor in results if tf.is_symbolic_tensor(tensor)]
     step = _upstream(ends, {})
     ours = _upstream((tensor.op for tensor in payload if tf.is_symbolic_tensor(tensor)), step)
@@ -81,7 +83,8 @@ class _Reader:
     def hand_over_copies(self) -> None:
         for tensor in self._to_copy.values():
             users = [op for op in tensor.consumers() if op in self._step]
-            with tf.device(tensor.op.device):
+            # Named after the original, since the optimizer orders the terms of a sum by name.
+            with tf.device(tensor.op.device), tensor.graph.name_scope(f"{tensor.op.name}/"):
                 copy = tf.raw_ops.Snapshot(input=tensor)
             for op in users:
                 for index in [at for at, one in enumerate(op.inputs) if one is tensor]:
@@ -95,7 +98,8 @@ class _Reader:
         while _is_alias(root.op):
             root = root.op.inputs[0]
         users = self._users(root)
-        is_regrouped = root.op.type in _REGROUPED and len(users) == 1 and users[0] in _REGROUPED
+        # Several users count too, as the optimizer may first merge them into one.
+        is_regrouped = root.op.type in _REGROUPED and _REGROUPED.issuperset(users)
         is_summed = root.op.type not in _HELD_ANYWAY and not _SUMS.isdisjoint(users)
         if is_summed and not is_regrouped:
             self._to_copy[id(root)] = root

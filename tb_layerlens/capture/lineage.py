@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tb_layerlens.capture.connectivity import branch_graphs, declared_sources
 from tb_layerlens.capture.eager_ops import EagerOp, EagerOps
 from tb_layerlens.capture.notes import (
     CallNote,
@@ -19,7 +18,8 @@ from tb_layerlens.capture.notes import (
     stored_values,
 )
 from tb_layerlens.capture.plan import Argument, Flows, Source
-from tb_layerlens.capture.private_tf import tensor_id
+from tb_layerlens.capture.private_keras import declared_sources
+from tb_layerlens.capture.private_tf import branch_graphs, tensor_id
 
 __all__ = ["EagerOp", "EagerOps", "find_flows"]
 

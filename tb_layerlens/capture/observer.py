@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tb_layerlens.capture import hooks, private_tf, readings, state, twins
 from tb_layerlens.capture.before import Before
-from tb_layerlens.capture.lineage import EagerOp, EagerOps, find_flows
+from tb_layerlens.capture.eager_ops import EagerOp, EagerOps
+from tb_layerlens.capture.lineage import find_flows
 from tb_layerlens.capture.naming import Names
 from tb_layerlens.capture.plan import Plan
 from tb_layerlens.capture.planning import make_plan

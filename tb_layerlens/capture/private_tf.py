@@ -228,3 +228,9 @@ def repeat_op(op: Any, inputs: Sequence[Any]) -> Any:
     """The output of a second op like `op`, on other inputs."""
     attrs, types = dict(op.node_def.attr), [op.outputs[0].dtype]
     return op.graph._create_op_internal(op.type, inputs, types, attrs=attrs).outputs[0]
+
+
+def branch_graphs(op: Any) -> list[Any]:
+    """The two graphs of a `tf.cond`."""
+    graphs = (getattr(op, name, None) for name in ("_true_graph", "_false_graph"))
+    return [graph for graph in graphs if graph is not None]

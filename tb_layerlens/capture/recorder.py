@@ -1,6 +1,6 @@
 """The capture wing's face: runs steps and gives their records."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -88,10 +88,10 @@ class Recorder:
         }
 
 
-def counters_of(capture: Capture) -> Callable[[], dict[int, int]]:
-    """What reads how many batches the step's optimizers have seen, keyed like `Before`'s."""
-    counters = [private_keras.batches_seen(optimizer) for optimizer in capture.plan.optimizers]
-    return lambda: {id(one): int(read(one)) for one in counters if one is not None}
+def batches_seen(optimizers: Sequence[Any]) -> dict[int, int]:
+    """Keyed like `Before.batches_seen`."""
+    counters = map(private_keras.batches_seen, optimizers)
+    return {id(counter): int(read(counter)) for counter in counters if counter is not None}
 
 
 def worker_of(capture: Capture) -> int:

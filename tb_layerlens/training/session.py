@@ -1,13 +1,13 @@
 """One training: counts its steps, logs those that are due, and watches for a NaN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from tb_layerlens.capture.nan_watch import Batch, Discovery, Logged, NanWatch
 from tb_layerlens.capture.observer import Capture
-from tb_layerlens.capture.recorder import Recorder, counters_of, worker_of
+from tb_layerlens.capture.recorder import Recorder, batches_seen, worker_of
 from tb_layerlens.errors import LayerLensError, listing
 from tb_layerlens.failures import Failures
 from tb_layerlens.options import Options, selects
@@ -52,7 +52,9 @@ class Session:
         self._log: Log | None = None
         self._step = self._due = self._snapshot_due = self._worker = 0
         self._epoch_is_due = False
-        self._read_counters: Callable[[], numbering.Counters] = dict
+        # The model's, until the first step shows which ones really train.
+        self._optimizers: Sequence[Any] = [getattr(model, "optimizer", None)]
+        self._counters: numbering.Counters = {}
         self._is_broken = False
         self._is_within_step = False
 
@@ -79,6 +81,9 @@ class Session:
     ) -> T:
         """Runs `step`, which trains on `count` batches. Its result and its errors pass through."""
         observer, capture = self._recorder.observer, None
+        if self._log is None:
+            with self._failures.guard("read the optimizer's step count"):
+                self._counters = batches_seen(self._optimizers)
         self._is_within_step = True
         try:
             if may_log and self.is_due:
@@ -120,7 +125,7 @@ class Session:
         failures = Failures(strict=False) if has_failed else self._failures
         try:
             with failures.guard("log the end of training"):
-                numbering.note_ending(self._subject, self._step, self._read_counters())
+                numbering.note_ending(self._subject, self._step, batches_seen(self._optimizers))
                 # An interrupted step may or may not have changed the weights.
                 if not (self._is_broken or self._is_within_step):
                     self._announce(log, self._watch.at_end(self._step) if self._watch else None)
@@ -168,13 +173,13 @@ class Session:
     def _start(self, capture: Capture) -> None:
         step = self._options.initial_step
         if step is None:
-            counters = capture.before.batches_seen
+            counters = capture.before.batches_seen or self._counters
             step = numbering.first_step(self._subject, counters, self.step_from_epoch)
         self._step, self._due = step, self._next_logged(step)
         # A run that begins anew gets a first snapshot wherever it begins.
         is_anew = self._options.initial_step is not None or not numbering.has_ended(self._subject)
         self._snapshot_due = step if is_anew else next_snapshot(step)
-        self._read_counters = counters_of(capture)
+        self._optimizers = capture.plan.optimizers or self._optimizers
         self._worker = worker_of(capture)
         self._log = Log(self._options, Start(step, self._worker), self._failures)
 

@@ -24,8 +24,12 @@ def assert_stats(run, name, kind, step, array, rtol=2e-5):
     peak = np.abs(values).max()
     want = [values.min(), values.max(), values.mean(), values.std()]
     got = [stats.min, stats.max, stats.mean, stats.std]
-    np.testing.assert_allclose(got, want, rtol=0, atol=rtol * peak + 1e-8 * bool(rtol), err_msg=where)
-    np.testing.assert_allclose(stats.norm, np.linalg.norm(values), 4 * rtol + 1e-12, 1e-7, err_msg=where)
+    np.testing.assert_allclose(
+        got, want, rtol=0, atol=rtol * peak + 1e-8 * bool(rtol), err_msg=where
+    )
+    np.testing.assert_allclose(
+        stats.norm, np.linalg.norm(values), 4 * rtol + 1e-12, 1e-7, err_msg=where
+    )
     if kind in ("activation", "weight", "update"):
         assert stats.zero == np.count_nonzero(values == 0), where
     if values.size <= 65_536:

@@ -57,7 +57,9 @@ def own_loop(strategy, log_dir, watches):
             optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
             return loss
 
-        step = tf.function(lambda batch: strategy.reduce("SUM", strategy.run(replica_step, batch), None))
+        step = tf.function(
+            lambda batch: strategy.reduce("SUM", strategy.run(replica_step, batch), None)
+        )
         if watch:
             step = ll.watch(step, log_dir, model, every=2, examples=BATCH, strict=True)
         batches = tf.data.Dataset.from_tensor_slices((X, Y)).batch(BATCH)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -22,7 +23,7 @@ ARRAYS = {
     "tiny": VALUES * 1e-30,
     "huge": VALUES * 1e30,
     "narrow": 1 + VALUES * 1e-3,
-    "outlier": np.where(VALUES == VALUES.max(), 1e6, VALUES),
+    "outlier": np.where(VALUES.max() == VALUES, 1e6, VALUES),
     "decades": VALUES * 10.0 ** np.linspace(-20, 0, 6),
     "non-finite": np.where(VALUES > 1, np.nan, np.where(VALUES < -1, -np.inf, VALUES)),
     "all NaN": VALUES * np.nan,
@@ -31,14 +32,23 @@ ARRAYS = {
     "sampled": normal(8, 1_500, 6),
     "empty": VALUES[:, :0],
 }
-PACKERS = {xla: tf.function(device_measuring.packed, jit_compile=xla, autograph=False) for xla in (False, True)}
+PACKERS = {
+    xla: tf.function(device_measuring.packed, jit_compile=xla, autograph=False)
+    for xla in (False, True)
+}
 
 
 def assert_same(device, host):
-    for ours, theirs in zip(dataclasses.astuple(device.stats), dataclasses.astuple(host.stats), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-15 * np.nan_to_num(abs(host.stats.max)))
+    for ours, theirs in zip(
+        dataclasses.astuple(device.stats), dataclasses.astuple(host.stats), strict=True
+    ):
+        np.testing.assert_allclose(
+            ours, theirs, rtol=1e-9, atol=1e-15 * np.nan_to_num(abs(host.stats.max))
+        )
     for scale in ("by_value", "by_magnitude"):
-        np.testing.assert_equal(getattr(device.histograms, scale)(), getattr(host.histograms, scale)())
+        np.testing.assert_equal(
+            getattr(device.histograms, scale)(), getattr(host.histograms, scale)()
+        )
     np.testing.assert_equal(device.units and vars(device.units), host.units and vars(host.units))
 
 
@@ -69,7 +79,9 @@ class TestWithinTheStep:
     @pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
     def test_only_statistics_and_examples_leave_it(self, tmp_path, monkeypatch, xla):
         shapes, array = set(), readings.Values.array
-        monkeypatch.setattr(readings.Values, "array", lambda *a: shapes.add(array(*a).shape) or array(*a))
+        monkeypatch.setattr(
+            readings.Values, "array", lambda *a: shapes.add(array(*a).shape) or array(*a)
+        )
         run = Case(compile={"jit_compile": xla}, drift=1e-6 * xla, rtol=1e-4).check(tmp_path)
         assert run.tensor("hidden", "activation", 0).shape == (2, 5)
         assert (6, 5) not in shapes
@@ -78,8 +90,6 @@ class TestWithinTheStep:
         test_models.test_masked_lstm_with_states_over_an_embedding(tmp_path, eager=False)
 
     def test_noise_keeps_one_function_and_switches_the_measuring(self, tmp_path):
-        import keras
-
         case = Case(lambda: keras.Sequential([mlp(), test_training.Noise(name="noise")]))
         logged = case.train(ll.LayerLens(tmp_path, every=2, examples=6, strict=True))
         assert_same_weights(logged.get_weights(), case.train().get_weights())

@@ -168,8 +168,11 @@ def test_watch_refuses_what_it_cannot_do(tmp_path):
     with pytest.raises(ValueError, match="steps in an epoch"):
         ll.watch(print, tmp_path, every="epoch")
     with pytest.raises(TypeError, match="must be callable"):
-        ll.watch(tmp_path, print)
-    with ll.watch(lambda x: x + 1, tmp_path) as step, pytest.warns(ll.LayerLensWarning, match="outer"):
+        ll.watch(None, tmp_path)
+    with (
+        ll.watch(lambda x: x + 1, tmp_path) as step,
+        pytest.warns(ll.LayerLensWarning, match="outer"),
+    ):
         assert tf.function(step, autograph=False)(tf.constant(1)) == 2
 
 
@@ -219,7 +222,10 @@ def test_a_probe_of_a_model_without_weights():
     x, y = keras.Input((1,)), keras.Input((1,))
     both = layers.Lambda(lambda p: p[0] + 2 * 5 * p[0] * p[1], name="f")([x, y])
     seen = ll.probe(keras.Model([x, y], both), [np.ones((1, 1)), np.ones((1, 1))])
-    assert {name: one.item() for name, one in seen.input_gradients.items()} == {"f:0": 11, "f:1": 10}
+    assert {name: one.item() for name, one in seen.input_gradients.items()} == {
+        "f:0": 11,
+        "f:1": 10,
+    }
     square = keras.Sequential([layers.Lambda(lambda x: x**2 + 2 * x + 4, name="f")])
     seen = ll.probe(square, [[2.0]])
     assert (seen.activations["f"].item(), seen.input_gradients["f"].item()) == (12, 6)

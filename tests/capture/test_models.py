@@ -12,7 +12,9 @@ from tb_layerlens.records.measurement import Flag
 from tests.capture.oracle import BATCH, Case, assert_same_weights, assert_stats, chain, normal
 
 both_modes = pytest.mark.parametrize("eager", [False, True], ids=["graph", "eager"])
-TOKENS = np.random.default_rng(0).integers(1, 9, (27, 5)) * (np.arange(5) < np.arange(27)[:, None] % 4 + 2)
+TOKENS = np.random.default_rng(0).integers(1, 9, (27, 5)) * (
+    np.arange(5) < np.arange(27)[:, None] % 4 + 2
+)
 
 
 def mode(eager):
@@ -304,7 +306,11 @@ def test_layers_inside_a_branch_or_a_loop(tmp_path):
 
         def parts(self, x):
             first = self.first(x)
-            h = tf.cond(x[0, 0] > 0, lambda: self.yes(first) + 0 * self.no(x), lambda: self.no(first) + 0 * self.yes(x))
+            h = tf.cond(
+                x[0, 0] > 0,
+                lambda: self.yes(first) + 0 * self.no(x),
+                lambda: self.no(first) + 0 * self.yes(x),
+            )
             h = tf.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, self.again(h)), (0, h))[1]
             out = self.out(h)
             return out, {"first": first, "out": out}
@@ -319,7 +325,10 @@ def test_a_python_branch_that_runs_a_layer_on_some_steps(tmp_path):
     class Sometimes(keras.Model):
         def __init__(self):
             super().__init__()
-            self.rare, self.out = layers.Activation("tanh", name="rare"), layers.Dense(2, name="out")
+            self.rare, self.out = (
+                layers.Activation("tanh", name="rare"),
+                layers.Dense(2, name="out"),
+            )
 
         def build(self, shape):
             self.out.build(shape)
@@ -367,7 +376,11 @@ def test_an_op_without_a_gradient_before_the_first_weight(tmp_path, eager):
             [
                 keras.Input((4,)),
                 layers.Rescaling(2.0, name="rescale"),
-                layers.Lambda(lambda x: tf.raw_ops.Bincount(arr=tf.range(4), size=4, weights=x[0]) + x, output_shape=(4,), name="odd"),
+                layers.Lambda(
+                    lambda x: tf.raw_ops.Bincount(arr=tf.range(4), size=4, weights=x[0]) + x,
+                    output_shape=(4,),
+                    name="odd",
+                ),
                 layers.Dense(2, name="out"),
             ]
         )

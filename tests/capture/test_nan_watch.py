@@ -54,7 +54,9 @@ def backward_trap(h, gate):
 
 
 def origin_of(tmp_path, make, x=None, y=None, callbacks=lambda: (), options=None, **case_options):
-    x, y = (given if given is not None else usual for given, usual in zip((x, y), data(), strict=True))
+    x, y = (
+        given if given is not None else usual for given, usual in zip((x, y), data(), strict=True)
+    )
     case_options.setdefault("fit", {"batch_size": BATCH, "epochs": 1})
     case = Case(make, x=x, y=y, **case_options)
     lens = ll.LayerLens(tmp_path, strict=True, **{"every": 10, **(options or {})})
@@ -72,7 +74,9 @@ def place(origin):
 
 
 @pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
-@pytest.mark.parametrize(("stage", "trap"), [("forward", forward_trap), ("backward", backward_trap)])
+@pytest.mark.parametrize(
+    ("stage", "trap"), [("forward", forward_trap), ("backward", backward_trap)]
+)
 def test_between_logged_steps(tmp_path, capsys, stage, trap, xla):
     origin = origin_of(tmp_path, trapped(trap), compile={"jit_compile": xla}, drift=1e-5 * xla)
     assert place(origin) == (stage, "trap")
@@ -169,7 +173,9 @@ def test_a_step_with_side_effects_is_not_replayed_and_gets_a_range(tmp_path):
 
 
 def test_a_logged_step_needs_no_replay(tmp_path):
-    origin = origin_of(tmp_path, trapped(forward_trap), options={"every": 1}, compile={"run_eagerly": True})
+    origin = origin_of(
+        tmp_path, trapped(forward_trap), options={"every": 1}, compile={"run_eagerly": True}
+    )
     assert place(origin) == ("forward", "trap")
 
 
@@ -186,7 +192,9 @@ def test_weights_that_python_spoilt_are_not_blamed_on_a_layer(tmp_path):
 def test_the_kept_batches_stay_under_their_cap(tmp_path, monkeypatch):
     batch_bytes, pages, add = BATCH * 6 * 4, [], journal.Journal.add
     monkeypatch.setattr(journal, "MAX_BATCH_BYTES", 3 * batch_bytes)
-    monkeypatch.setattr(journal.Journal, "add", lambda j, call: (add(j, call), pages.append(len(j.pages))))
+    monkeypatch.setattr(
+        journal.Journal, "add", lambda j, call: (add(j, call), pages.append(len(j.pages)))
+    )
     assert place(origin_of(tmp_path, trapped(forward_trap))) == ("forward", "trap")
     assert max(pages) == 3
 

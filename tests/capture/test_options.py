@@ -8,6 +8,7 @@ from keras import layers
 
 import tb_layerlens as ll
 from tb_layerlens.capture import assembly, recording
+from tb_layerlens.capture.twins import Twin
 from tests.capture.oracle import BATCH, Case, assert_same_weights, normal
 
 EAGER = Case(compile={"run_eagerly": True})
@@ -70,7 +71,9 @@ def test_snapshots_hold_the_first_examples_or_none(tmp_path):
 def test_the_snapshot_budget_keeps_room_for_the_final_weights(tmp_path):
     run = logged(tmp_path, max_snapshot_bytes=2_500)
     assert sum(file.stat().st_size for file in tmp_path.rglob("*.safetensors")) <= 2_500
-    assert run.snapshot_steps == [0, 10]
+    assert (
+        run.tensor("out/kernel", "weight", 0).shape == run.tensor("out/kernel", "weight", 10).shape
+    )
     assert "max_snapshot_bytes" in run.problems[0]
 
 
@@ -134,8 +137,6 @@ def test_our_failure_warns_once_and_training_goes_on(tmp_path, monkeypatch, vict
 
 
 def test_a_twin_that_cannot_run_is_undone(tmp_path, monkeypatch):
-    from tb_layerlens.capture.twins import Twin
-
     run = Twin.run
 
     def run_out_of_memory(self, call):

@@ -67,7 +67,9 @@ def test_two_workers_show_as_one_run(tmp_path):
         for listener in (one, other):
             listener.bind(("127.0.0.1", 0))
         addresses = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in (one, other)]
-    configs = [{"cluster": {"worker": addresses}, "task": {"type": "worker", "index": i}} for i in (0, 1)]
+    configs = [
+        {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": i}} for i in (0, 1)
+    ]
     run_scripts("worker", tmp_path, *({"TF_CONFIG": json.dumps(config)} for config in configs))
     assert list(ll.runs(tmp_path)) == ["both", "chief"]
     run = ll.read(tmp_path / "both")

@@ -1,6 +1,8 @@
 """Every way of running `fit` trains as without LayerLens, and logs the right numbers."""
 
 import threading
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -199,7 +201,9 @@ class Gan(keras.Model):
         super().__init__()
         first = [keras.Input((2,)), layers.Dense(3, name="a"), layers.ReLU(name="relu")]
         self.generator = keras.Sequential([*first, layers.Dense(4, name="b")], name="generator")
-        self.critic = keras.Sequential([keras.Input((4,)), layers.Dense(1, name="c")], name="critic")
+        self.critic = keras.Sequential(
+            [keras.Input((4,)), layers.Dense(1, name="c")], name="critic"
+        )
         self.optimizers = [keras.optimizers.SGD(0.1), keras.optimizers.SGD(0.1)]
         self.built = True
 
@@ -208,11 +212,13 @@ class Gan(keras.Model):
             fake = self.generator(tf.random.normal((BATCH, 2)))
             on_real, on_fake = self.critic(real), self.critic(fake)
             critic_loss = tf.reduce_mean(on_fake**2 - on_real)
-            generator_loss = -3 * tf.reduce_mean(on_fake)
+            generator_loss = tf.reduce_mean((on_fake - 1) ** 2)
         nets = (self.critic, self.generator)
         gradients = [
             tape.gradient(loss, net.trainable_weights)
-            for tape, loss, net in zip((one, other), (critic_loss, generator_loss), nets, strict=True)
+            for tape, loss, net in zip(
+                (one, other), (critic_loss, generator_loss), nets, strict=True
+            )
         ]
         for optimizer, found, net in zip(self.optimizers, gradients, nets, strict=True):
             optimizer.apply(found, net.trainable_weights)
@@ -223,14 +229,16 @@ def test_each_network_of_a_gan_gets_the_gradients_of_its_own_loss(tmp_path):
     def train(*callbacks):
         model = fresh(Gan)
         model.compile(jit_compile=False)
-        model.fit(X[:24], batch_size=BATCH, epochs=2, shuffle=False, verbose=0, callbacks=[*callbacks])
+        model.fit(
+            X[:24], batch_size=BATCH, epochs=2, shuffle=False, verbose=0, callbacks=[*callbacks]
+        )
         return model.get_weights()
 
     assert_same_weights(train(lens(tmp_path, examples=BATCH)), train())
     run = ll.read(tmp_path)
     kernel = run.tensor("critic/c/kernel", "weight", 4)
     fake, on_fake = (run.tensor(name, "activation", 4) for name in ("generator/b", "critic/c#2"))
-    at_fake = np.tile(-3 / BATCH * kernel.T, (BATCH, 1))
+    at_fake = 2 * (on_fake - 1) / BATCH * kernel.T
     assert_stats(run, "generator/b", "activation_gradient", 4, at_fake)
     at_relu = at_fake @ run.tensor("generator/b/kernel", "weight", 4).T
     assert_stats(run, "generator/relu", "activation_gradient", 4, at_relu)
@@ -320,7 +328,9 @@ def test_an_error_of_the_step_itself_passes_through_once(tmp_path):
         return x
 
     check = lambda x: tf.reshape(tf.py_function(fail_third, [x], tf.float32), (-1, 4))  # noqa: E731
-    case = Case(lambda: keras.Sequential([layers.Lambda(check, output_shape=(4,)), layers.Dense(2)]))
+    case = Case(
+        lambda: keras.Sequential([layers.Lambda(check, output_shape=(4,)), layers.Dense(2)])
+    )
     before = hooked_functions()
     with pytest.raises(tf.errors.OpError, match="broken batch"):
         case.train(lens(tmp_path, every=1))
@@ -328,8 +338,6 @@ def test_an_error_of_the_step_itself_passes_through_once(tmp_path):
 
 
 def test_a_model_saved_mid_run_carries_nothing_of_ours(tmp_path):
-    import zipfile
-
     saver = keras.callbacks.ModelCheckpoint(tmp_path / "model.keras", save_freq=3)
     model = Case().model()
     fit(model, lens(tmp_path), saver)
@@ -341,12 +349,12 @@ def test_a_model_saved_mid_run_carries_nothing_of_ours(tmp_path):
 
 
 def test_two_models_in_two_threads(tmp_path):
-    from concurrent.futures import ThreadPoolExecutor
-
     cases = [Case(compile={"run_eagerly": eager}) for eager in (False, True)]
     models = [case.model() for case in cases]
     with ThreadPoolExecutor() as pool:
-        runs = [pool.submit(fit, m, lens(tmp_path / str(i)), epochs=2) for i, m in enumerate(models)]
+        runs = [
+            pool.submit(fit, m, lens(tmp_path / str(i)), epochs=2) for i, m in enumerate(models)
+        ]
         [run.result() for run in runs]
     for index, case in enumerate(cases):
         history = WeightHistory()
