@@ -17,6 +17,8 @@ class EagerOp(NamedTuple):
     inputs: Sequence[int]
     outputs: Sequence[tuple[int, Any, Any]]
     """Each one's id, dtype and shape."""
+    given: Sequence[Any]
+    """Its inputs that no op of the step made, which may have been NumPy arrays a moment before."""
     is_incidental: bool
     """Ran outside the step's own work: ours, or the building of a layer."""
 
@@ -26,6 +28,7 @@ class EagerOps:
 
     def __init__(self) -> None:
         self.ops: list[EagerOp] = []
+        self._made: set[int] = set()
 
     def report(
         self,
@@ -42,15 +45,18 @@ class EagerOps:
         is_unheard = hooks.listener() is None
         is_gradient = is_unheard and _is_going_back()
         scopes = ("gradient_tape" if is_gradient else "", tf.get_current_name_scope(), kind)
+        tensors = [one for one in tf.nest.flatten(inputs) if isinstance(one, tf.Tensor)]
         self.ops.append(
             EagerOp(
                 kind,
                 "/".join(filter(None, scopes)),
-                [tensor_id(one) for one in tf.nest.flatten(inputs) if isinstance(one, tf.Tensor)],
+                [tensor_id(one) for one in tensors],
                 [(tensor_id(one), one.dtype, one.shape) for one in outputs],
+                [one for one in tensors if tensor_id(one) not in self._made],
                 is_unheard and not is_gradient,
             )
         )
+        self._made.update(map(tensor_id, outputs))
 
 
 def _is_going_back() -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tb_layerlens.capture.eager_ops import EagerOp, EagerOps
+from tb_layerlens.capture.eager_ops import EagerOp
 from tb_layerlens.capture.notes import (
     CallNote,
     InputNote,
@@ -19,9 +19,7 @@ from tb_layerlens.capture.notes import (
 )
 from tb_layerlens.capture.plan import Argument, Flows, Source
 from tb_layerlens.capture.private_keras import declared_sources
-from tb_layerlens.capture.private_tf import branch_graphs, tensor_id
-
-__all__ = ["EagerOp", "EagerOps", "find_flows"]
+from tb_layerlens.capture.private_tf import branch_graphs, tensor_id, view
 
 # These use their input's shape, not its values.
 _SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
@@ -75,6 +73,10 @@ class _Lineage:
         self, notes: Sequence[Note], arguments: Sequence[tuple[str, Any]], ops: Sequence[EagerOp]
     ) -> None:
         self._notes = notes
+        self._given = {tensor_id(one): one for op in ops for one in op.given}
+        inputs = [tensor for _, tensor in arguments]
+        inputs += [note.tensor for note in notes if isinstance(note, InputNote)]
+        self._arrays = [one for one in reversed(inputs) if isinstance(one, np.ndarray)]
         self._producers = {out[0]: (op, at) for op in ops for at, out in enumerate(op.outputs)}
         # A layer may return its input as it is, so one tensor can have several marks in turn.
         self._marks: dict[int, list[_Mark]] = defaultdict(list)
@@ -193,7 +195,9 @@ class _Lineage:
         """The type of the op that made a tensor, which output that is, and what it came from."""
         if not tf.is_symbolic_tensor(tensor):
             ran, output = self._producers.get(key, (None, 0))
-            return (ran.type, output, ran.inputs) if ran else ("", 0, ())
+            if ran:
+                return ran.type, output, ran.inputs
+            return "", 0, self._array_behind(self._given.get(key, tensor))
         op = tensor.op
         if op.type == "Placeholder":
             return "", 0, self._outside(tensor)
@@ -209,6 +213,18 @@ class _Lineage:
         is_known = inside and len(inside) == len(bodies)
         deciding = op.inputs[:1] if op.type.endswith("If") else ()
         return op.type, tensor.value_index, [*inside, *(deciding if is_known else op.inputs)]
+
+    def _array_behind(self, tensor: Any) -> list[Any]:
+        """No op tells of an array's conversion to a tensor, so the values have to."""
+        if not isinstance(tensor, tf.Tensor) or not tensor.dtype.is_numeric:
+            return []
+        for array in self._arrays:
+            if array.ndim and array.shape == tensor.shape and array.dtype.kind in "biuf":
+                values = view(tensor)
+                with np.errstate(all="ignore"):
+                    if array.astype(values.dtype).tobytes() == values.tobytes():
+                        return [array]
+        return []
 
     def _outside(self, placeholder: Any) -> list[Any]:
         """What a loop or branch body's placeholder stands for."""

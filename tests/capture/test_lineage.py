@@ -12,6 +12,7 @@ import tb_layerlens as ll
 
 X = np.random.default_rng(0).normal(size=(4, 4)).astype("float32")
 both_modes = pytest.mark.parametrize("eager", [False, True], ids=["traced", "eager"])
+both_batches = pytest.mark.parametrize("batch", [tf.constant, np.array], ids=["tensor", "array"])
 
 
 def fitted(tmp_path, model, x=X, y=X, eager=False, loss="mse", **options):
@@ -21,7 +22,7 @@ def fitted(tmp_path, model, x=X, y=X, eager=False, loss="mse", **options):
     return ll.read(tmp_path).graph()
 
 
-def watched(tmp_path, loss_of, variables, eager, **options):
+def watched(tmp_path, loss_of, variables, eager, batch=tf.constant, **options):
     def step(x):
         with tf.GradientTape() as tape:
             loss = loss_of(x)
@@ -30,7 +31,7 @@ def watched(tmp_path, loss_of, variables, eager, **options):
         return loss
 
     with ll.watch(step if eager else tf.function(step), tmp_path, strict=True, **options) as run:
-        run(tf.constant(X))
+        run(batch(X))
     return ll.read(tmp_path).graph()
 
 
@@ -185,15 +186,19 @@ def test_data_that_only_passes_through_a_branch_or_function_keeps_its_way(tmp_pa
 
 
 @both_modes
-def test_a_watched_loop_has_a_graph(tmp_path, eager):
+@both_batches
+def test_a_watched_loop_has_a_graph(tmp_path, eager, batch):
     model = Wired(lambda m, x: m.b(m.a(x)) - m.c(x))
     variables = [layer.kernel for layer in (model.a, model.b, model.c)]
-    graph = watched(tmp_path, lambda x: tf.reduce_mean(model(x)), variables, eager, model=model)
+    graph = watched(
+        tmp_path, lambda x: tf.reduce_mean(model(x)), variables, eager, batch, model=model
+    )
     assert set(graph.edges) == paths("input a b loss", "input c loss")
 
 
 @both_modes
-def test_taps_have_a_graph(tmp_path, eager):
+@both_batches
+def test_taps_have_a_graph(tmp_path, eager, batch):
     first, second = tf.Variable(X, name="w1"), tf.Variable(X, name="w2")
 
     def loss_of(x):
@@ -201,5 +206,5 @@ def test_taps_have_a_graph(tmp_path, eager):
         gate = ll.tap("gate", tf.sigmoid(x))
         return tf.reduce_mean(ll.tap("out", (hidden * gate) @ second) ** 2)
 
-    graph = watched(tmp_path, loss_of, [first, second], eager)
+    graph = watched(tmp_path, loss_of, [first, second], eager, batch)
     assert set(graph.edges) == paths("x hidden out loss", "x gate out")
