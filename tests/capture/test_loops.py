@@ -113,7 +113,7 @@ def test_a_tap_outside_a_watched_step_does_nothing():
 
 @wrappers
 def test_known_answers(tmp_path, wrap):
-    x, a, b, w = (tf.Variable(v, name=n) for n, v in dict(x=2.0, a=1.0, b=1.0, w=3.0).items())
+    x, a, b, w = (tf.Variable(v, name=n) for n, v in zip("xabw", (2.0, 1.0, 1.0, 3.0), strict=True))
     optimizer = keras.optimizers.SGD(0.1)
 
     def train_step():

@@ -151,7 +151,9 @@ def test_in_ops_between_layers(tmp_path):
 def test_a_deliberate_mask_is_no_fault(tmp_path):
     def make(trap):
         x = keras.Input((4,))
-        masked = layers.Lambda(lambda h: h + [0, 0, 0, -np.inf], name="mask")(layers.Dense(4)(x))
+        masked = layers.Lambda(lambda h: h + tf.constant([0, 0, 0, -np.inf]), name="mask")(
+            layers.Dense(4)(x)
+        )
         h = Trap(trap, name="trap")(layers.Softmax()(masked), x)
         return keras.Model(x, layers.Dense(2)(h))
 

@@ -1,0 +1,75 @@
+"""What LayerLens costs a training, beside the other ways of getting the same numbers.
+
+python -m benchmarks.training [MLP] [CNN] [Transformer] [ResNet50]
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+NAMES = ("MLP", "CNN", "Transformer", "ResNet50")
+STEADY_GAP = 100  # Between logged steps on defaults, from step 1,000 on.
+
+
+def python(*arguments: str) -> str:
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stderr[-3_000:])
+    return result.stdout.splitlines()[-1]
+
+
+def side(which: str, name: str) -> Any:
+    return json.loads(python("-m", "benchmarks.training_sides", which, name))
+
+
+def spread(quartiles: Sequence[float], digits: int = 2) -> str:
+    low, median, high = (f"{value:.{digits}f}" for value in quartiles)
+    return f"{median}× ({low}–{high})"
+
+
+def column(name: str) -> dict[str, str]:
+    plain, ours = side("without", name), side("with", name)
+    logged, unlogged, checked = (ours[key][1] for key in ("logged", "unlogged", "checked"))
+    watch = unlogged + (checked - unlogged) / ours["check_every"]
+    return {
+        "plain step": f"{plain['step'] * 1e3:,.0f} ms",
+        "logged step": spread(ours["logged"]),
+        "unlogged step, NaN watch on": spread(ours["unlogged"], 3),
+        "step that also keeps and checks the variables": spread(ours["checked"]),
+        "steady state on defaults": f"{watch + (logged - unlogged) / STEADY_GAP:.3f}×",
+        "first step: plain, and what we add": (
+            f"{plain['first']:.1f} s + {ours['first'] - plain['first']:.1f} s"
+        ),
+        "peak memory, snapshots included": f"{ours['peak'] / plain['peak']:.2f}×",
+        "bytes a tensor a logged step": f"{ours['bytes']:.0f}",
+        "Keras' weight histograms, once": f"{plain['keras']:.1f} steps",
+        "our weight histograms alone": f"{plain['keras'] / plain['weights']:.0f}× faster",
+        "step with a second pass and `tf.summary.histogram`": f"{plain['hand']:.1f}×",
+        "step with Debugger V2 (`FULL_HEALTH`)": (
+            f"{plain['debugger']:.1f}×" if "debugger" in plain else "not run"
+        ),
+        "floor: step and one read of the tensors": f"{plain['floor']:.2f}×",
+    }
+
+
+def main() -> None:
+    names = sys.argv[1:] or NAMES
+    columns = [column(name) for name in names]
+    print("| | " + " | ".join(names) + " |\n|---|" + "---|" * len(names))
+    for row in columns[0]:
+        print(f"| {row} | " + " | ".join(one[row] for one in columns) + " |", flush=True)
+    if "MLP" in names:
+        megabytes = ", ".join(f"{one:.0f}" for one in side("long", "MLP")["megabytes"])
+        print(f"\nMLP on defaults, resident MB after each 1,000 steps: {megabytes}")
+    script = (
+        "import time; t = time.perf_counter(); import tb_layerlens; print(time.perf_counter() - t)"
+    )
+    seconds = statistics.median(float(python("-c", script)) for _ in range(5))
+    print(f"\n`import tb_layerlens`: {seconds * 1e3:.1f} ms")
+
+
+if __name__ == "__main__":
+    main()
