@@ -58,7 +58,17 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from importlib import import_module
 
-    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    try:
+        home = import_module(f"{__name__}.{_HOMES[name]}")
+    except ModuleNotFoundError as error:
+        if error.name not in ("tensorflow", "keras", "tf_keras"):
+            raise
+        raise ModuleNotFoundError(
+            f"{name} needs {error.name}: pip install 'tb-layerlens[tensorflow]'. "
+            "Reading, viewing and Writer work without it.",
+            name=error.name,
+        ) from error
+    value = globals()[name] = getattr(home, name)
     return value
 
 

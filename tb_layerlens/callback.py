@@ -89,6 +89,10 @@ class LayerLens(_Callback):
         if self._fitting:
             self._fitting.begin_batch(batch)
 
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._fitting:  # If validation fails, we do not hear of it.
+            self._fitting.flush()
+
     def on_train_end(self, logs: Any = None) -> None:
         fitting, self._fitting = self._fitting, None
         if fitting:

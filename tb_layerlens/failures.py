@@ -11,15 +11,17 @@ class Failures:
     def __init__(self, strict: bool) -> None:
         self.strict = strict
         self._warned = False
+        self._raised: LayerLensError | None = None
 
     def report(self, doing: str, error: BaseException) -> None:
         """Raises if strict. `doing` completes "LayerLens could not …"."""
-        if isinstance(error, _ReportedError | LayerLensWarning):
+        if isinstance(error, LayerLensWarning) or error is self._raised:  # From an inner guard.
             raise error
         cause = str(error) if isinstance(error, LayerLensError) else _describe(error)
         message = f"LayerLens could not {doing}: {cause}"
         if self.strict:
-            raise _ReportedError(message) from error
+            self._raised = LayerLensError(message)
+            raise self._raised from error
         if not self._warned:
             self._warned = True
             advice = "Training goes on; pass strict=True to raise instead."
@@ -31,10 +33,6 @@ class Failures:
             yield
         except Exception as error:
             self.report(doing, error)
-
-
-class _ReportedError(LayerLensError):
-    """Already worded, so outer guards pass it on as it is."""
 
 
 def _describe(error: BaseException) -> str:

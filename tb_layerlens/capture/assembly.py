@@ -76,7 +76,7 @@ class Assembly:
             if layer not in called and selects(self.layers, layer.name):
                 why = measurement.NOT_CALLED
                 around = layer.parent
-                while around and not private_keras.is_recurrent(around.layer):
+                while around and not private_keras.loops_over_time(around.layer):
                     around = around.parent
                 for kind in names.PER_EXAMPLE_KINDS:
                     self._absences[Key(layer.name, kind)] = (

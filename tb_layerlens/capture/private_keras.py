@@ -14,13 +14,7 @@ Target = tuple[str, Any, str]
 
 def callback_base() -> type:
     legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
-    try:
-        keras = import_module("tf_keras" if legacy else "keras")
-    except ImportError as error:
-        raise ImportError(
-            "Recording needs Keras and TensorFlow: pip install 'tb-layerlens[tensorflow]'. "
-            "Reading, viewing and Writer work without them."
-        ) from error
+    keras = import_module("tf_keras" if legacy else "keras")
 
     class Base(keras.callbacks.Callback):  # type: ignore[name-defined]
         # tf-keras asks these of every callback, also of one that derives from Keras 3's.
@@ -93,8 +87,8 @@ def is_model(layer: object) -> bool:
     return isinstance(layer, _classes("Model"))
 
 
-def is_recurrent(layer: object) -> bool:
-    return isinstance(layer, _classes("layers.RNN"))
+def loops_over_time(layer: object) -> bool:
+    return isinstance(layer, _classes("layers.RNN", "layers.TimeDistributed"))
 
 
 def inner_layers(layer: Any) -> list[Any]:

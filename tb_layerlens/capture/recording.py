@@ -258,7 +258,7 @@ class Listener:
                 self._note_inputs(layer, inputs)
             return None
         # A cell runs once for each time step, and in a trace once more only to learn its shapes.
-        if any(map(private_keras.is_recurrent, self._layers)):
+        if any(map(private_keras.loops_over_time, self._layers)):
             return None
         if not self._layers:
             arrays = [part for _, part in labelled(inputs) if isinstance(part, np.ndarray)]

@@ -11,16 +11,18 @@ Counters = Mapping[int, int]
 class _Ending(NamedTuple):
     step: int
     counters: Counters
+    location: str
 
 
 # Kept beside the model, not on it, so that a saved model carries nothing of ours.
 _endings: "weakref.WeakKeyDictionary[Any, _Ending]" = weakref.WeakKeyDictionary()
 
 
-def first_step(subject: Any, counters: Counters, from_epoch: int) -> int:
+def first_step(subject: Any, counters: Counters, from_epoch: int, location: str) -> int:
     """`subject` is the model or the step; `from_epoch` is the guess that `initial_epoch` allows."""
     ending = _endings.get(subject)
-    if ending is None:
+    # Without an optimizer, only the directory tells going on from starting over.
+    if ending is None or not (counters or location == ending.location):
         return min(counters.values(), default=0) or from_epoch
     # The optimizer may have trained without us since, or have been restored to an earlier step.
     moves = [
@@ -29,8 +31,8 @@ def first_step(subject: Any, counters: Counters, from_epoch: int) -> int:
     return max(ending.step + min(moves, default=0), 0)
 
 
-def note_ending(subject: Any, step: int, counters: Counters) -> None:
-    _endings[subject] = _Ending(step, counters)
+def note_ending(subject: Any, step: int, counters: Counters, location: str) -> None:
+    _endings[subject] = _Ending(step, counters, location)
 
 
 def has_ended(subject: Any) -> bool:

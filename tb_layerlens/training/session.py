@@ -125,7 +125,12 @@ class Session:
         failures = Failures(strict=False) if has_failed else self._failures
         try:
             with failures.guard("log the end of training"):
-                numbering.note_ending(self._subject, self._step, batches_seen(self._optimizers))
+                numbering.note_ending(
+                    self._subject,
+                    self._step,
+                    batches_seen(self._optimizers),
+                    self._options.location,
+                )
                 # An interrupted step may or may not have changed the weights.
                 if not (self._is_broken or self._is_within_step):
                     self._announce(log, self._watch.at_end(self._step) if self._watch else None)
@@ -174,7 +179,9 @@ class Session:
         step = self._options.initial_step
         if step is None:
             counters = capture.before.batches_seen or self._counters
-            step = numbering.first_step(self._subject, counters, self.step_from_epoch)
+            step = numbering.first_step(
+                self._subject, counters, self.step_from_epoch, self._options.location
+            )
         self._step, self._due = step, self._next_logged(step)
         # A run that begins anew gets a first snapshot wherever it begins.
         is_anew = self._options.initial_step is not None or not numbering.has_ended(self._subject)

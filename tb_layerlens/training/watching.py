@@ -38,6 +38,8 @@ class WatchedStep(Generic[P, T]):
         is_function = isinstance(train_step, tf.types.experimental.PolymorphicFunction)
         self._is_traced = is_function and not tf.config.functions_run_eagerly()
         subject = train_step if model is None else model
+        if not (inspect.isfunction(subject) or is_function or model is not None):
+            subject = self  # Not every callable can be a weak key.
         root = model if private_keras.is_layer(model) else None
         self._session: Session | None = Session(
             options, self._failures, root, subject, self._is_traced, self._name_arguments
