@@ -96,7 +96,8 @@ export function rowsByName({ head }: Heatmap): Map<string, number[]> {
     const call = name.startsWith(layer)
       ? layer + (/^#\d+/.exec(name.slice(layer.length)) ?? "")
       : layer;
-    for (const key of new Set([name, call, layer])) {
+    // The first call has the layer's bare name, which stands for all calls; `#1` is it alone.
+    for (const key of new Set([name, layer, call === layer ? `${layer}#1` : call])) {
       rows.set(key, [...(rows.get(key) ?? []), Math.floor(index / head.names_per_row)]);
     }
   });
