@@ -75,3 +75,13 @@ class Change(keras.callbacks.Callback):
 
 def rate_jump(step: int, before: float, after: float) -> Any:
     return keras.optimizers.schedules.PiecewiseConstantDecay([step - 1], [before, after])
+
+
+class NanRate(keras.optimizers.schedules.LearningRateSchedule):
+    """`rate_jump` to NaN would be NaN from step 0: Keras multiplies each rate by a mask."""
+
+    def __init__(self, step: int, before: float) -> None:
+        self.step, self.before = step, before
+
+    def __call__(self, step: Any) -> Any:
+        return tf.where(step < self.step, self.before, np.nan)

@@ -47,7 +47,7 @@ def nan_in_an_autoencoders_gradient(trainer: Trainer) -> float:
 @CASES.add(Planted("non_finite", nan_step=143))
 def nan_from_the_optimizer(trainer: Trainer) -> float:
     task = data.wine()
-    return trainer.fit(task, nets.mlp(task), SGD(faults.rate_jump(143, 0.01, np.nan)))
+    return trainer.fit(task, nets.mlp(task), SGD(faults.NanRate(143, 0.01)))
 
 
 @CASES.add(Planted("non_finite", nan_step=123, replayable=False))

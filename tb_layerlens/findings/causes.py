@@ -99,6 +99,9 @@ def _with_symptoms(root: Suspect, symptoms: Sequence[Suspect]) -> Finding:
 def _likeliest(ordered: Sequence[Suspect], slack: int) -> Suspect:
     """Of those that began first, the one that can explain most."""
     serious = [suspect for suspect in ordered if not suspect.is_harmless] or ordered
+    # Units lost after the signal had already faded were lost because of it.
+    faded = min((s.finding.step for s in serious if s.cause == Cause.FADING), default=math.inf)
+    serious = [s for s in serious if s.cause not in _LOST_UNITS or s.finding.step <= faded]
     earliest = min(suspect.finding.step for suspect in serious)
     return next(suspect for suspect in serious if suspect.finding.step <= earliest + slack)
 

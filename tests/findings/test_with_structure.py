@@ -214,3 +214,24 @@ def test_layers_without_a_gradient_are_reported_at_the_cut(found, why, expected)
 def test_underflow_needs_float16_and_too_small_a_loss_scale(found, dtype, size, scale, expected):
     changes = {"* activation_gradient": lambda values, step: (values * size).astype(dtype)}
     assert found(changes, metrics=lambda step: falling(step) | {"loss_scale": scale}) == expected
+
+
+def test_units_that_died_just_before_the_end_are_found(found):
+    late = {"a activation": lambda values, step: dead(19 * (step >= 80))(values, step)}
+    assert found(late, CHAIN, {"a": "relu"}) == [("warning", "dead_units", "a")]
+
+
+def test_units_lost_to_a_faded_signal_are_its_symptom(found):
+    changes = {
+        "a activation_gradient": times(1e-8),
+        "b activation_gradient": times(1e-4),
+        "b activation": lambda values, step: dead(19 * (step >= 2))(values, step),
+    }
+    assert found(changes, CHAIN, {"b": "relu"}) == [("warning", "vanishing_gradient", "a")]
+
+
+def test_a_sign_that_passes_its_gradient_straight_through_is_not_saturated(found):
+    signs = {"b activation": lambda values, step: np.sign(values)}
+    assert found(signs, CHAIN, {"b": None}) == []
+    squashed = signs | {"a activation_gradient": times(0.05)}
+    assert found(squashed, CHAIN, {"b": None}) == [("warning", "saturation", "b")]

@@ -22,6 +22,7 @@ _RECTIFIERS = ("relu", "relu6", "gelu", "silu", "swish", "hard_silu", "hard_swis
 _NOTED = 0.55 / 0.9
 _WITH_STALLED_LOSS = 0.7 / 0.9
 _ENOUGH_EXAMPLES = 256
+_EXAMPLES_IF_RECENT = 64
 _FEWEST_EXAMPLES = 16
 _FEWEST_STEPS, _MOST_STEPS = 3, 48
 _MOST_LAYERS = 16
@@ -62,9 +63,12 @@ def _examine(evidence: Evidence, series: Series, row: int) -> Suspect | None:
     shares = evidence[ACTIVATION].zero_share[row]
     logged = np.flatnonzero(~np.isnan(shares))
     batch = series.shape[0] or _batch_size(evidence, series, row)
-    wanted = min(max(-(-_ENOUGH_EXAMPLES // batch), _FEWEST_STEPS), _MOST_STEPS)
-    window = logged[-min(wanted, max(len(logged) // 2, 1)) :]
     limit = evidence.limits.dead_share
+    window, latest = (
+        _last_steps(logged, batch, n) for n in (_ENOUGH_EXAMPLES, _EXAMPLES_IF_RECENT)
+    )
+    if shares[window].min() < limit <= shares[latest].min():  # They may have died only just now.
+        window = latest
     if len(window) * batch < _FEWEST_EXAMPLES and not (shares[logged] == 1).all():
         return None
     if (shares[window] == 1).all():
@@ -89,6 +93,11 @@ def _examine(evidence: Evidence, series: Series, row: int) -> Suspect | None:
     if severity == NOTE:
         message = with_loss(evidence, message)
     return _suspect(evidence, series, severity, at, message, "units")
+
+
+def _last_steps(logged: Array, batch: int, examples: int) -> Array:
+    wanted = min(max(-(-examples // batch), _FEWEST_STEPS), _MOST_STEPS)
+    return logged[-min(wanted, max(len(logged) // 2, 1)) :]
 
 
 def _batch_size(evidence: Evidence, series: Series, row: int) -> int:

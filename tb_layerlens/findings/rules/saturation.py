@@ -14,7 +14,7 @@ from tb_layerlens.findings.finding import NOTE, WARNING, Severity, shown_by
 from tb_layerlens.findings.wording import since, with_loss
 from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.measurement import ALL_VALUES, NEAR_ONE, NEAR_ZERO, Array
-from tb_layerlens.records.names import ACTIVATION
+from tb_layerlens.records.names import ACTIVATION, ACTIVATION_GRADIENT
 
 RULE = "saturation"
 CHECKS = "Sigmoid and tanh units stuck at their limits"
@@ -22,6 +22,7 @@ CHECKS = "Sigmoid and tanh units stuck at their limits"
 _SIGMOIDS = ("sigmoid", "hard_sigmoid")
 _TANHS = ("tanh", "hard_tanh", "softsign")
 _WITH_STALLED_LOSS = 0.75
+_STRAIGHT_THROUGH = 0.9
 _LAST_STEPS = 3
 _MOST_LAYERS = 24
 
@@ -50,7 +51,7 @@ def _can_saturate(evidence: Evidence, series: Series, row: int) -> bool:
         return False
     if function is not None:
         return function in _SIGMOIDS + _TANHS
-    if not evidence.may_be_activation(series):
+    if not evidence.may_be_activation(series) or _is_a_step_function(evidence, series):
         return False
     if smallest(outputs["min"][row]) < 0:
         return bool(largest(outputs["max"][row]) > NEAR_ONE)
@@ -59,6 +60,16 @@ def _can_saturate(evidence: Evidence, series: Series, row: int) -> bool:
     softmax = largest(np.abs(sums - 1)) < 0.01
     hot = evidence.lately(outputs["mean"][row]) > 0.2 and largest(outputs["max"][row]) > NEAR_ONE
     return bool(hot and not softmax)
+
+
+def _is_a_step_function(evidence: Evidence, series: Series) -> bool:
+    """A sign or a threshold passes no gradient at all, or else all of it, straight through."""
+    gradients = evidence[ACTIVATION_GRADIENT]
+    sources = evidence.model.before.get(series.name, ())
+    if not evidence.model.traced or len(sources) != 1:
+        return False
+    before, after = gradients.aligned(gradients.norm, [sources[0], series.name])
+    return bool(largest(before) == 0 or evidence.lately(before / after) > _STRAIGHT_THROUGH)
 
 
 def _examine(evidence: Evidence, series: Series, logged: Array, least: float) -> Suspect | None:
