@@ -69,7 +69,7 @@ class LongRun:
         index = event_file.EventFile(str(pattern))
         index.refresh(storage.stat(str(pattern)))
         with storage.reading(str(pattern)) as file:
-            for _, record in index.places:
+            for record in (place.record for place in index.places):
                 if record.topic in _PER_STEP:
                     self._by_step[record.step].append((record.topic, record.read(file)))
                 else:
