@@ -85,7 +85,10 @@ def twin_key(call: Invocation, settings: Settings) -> object:
     """A trace with random ops has one twin for good, or its noise would start over."""
     if call.trace.random_ops:
         return "noisy"
-    return (id(settings.names.model), settings.layers, settings.examples, settings.on_device)
+    # One trace serves all variables of a shape that are passed to it, but a plan names one.
+    variables = tuple(private_tf.tensor_id(one) for one in call.inputs if one.dtype == tf.resource)
+    options = (settings.layers, settings.examples, settings.on_device)
+    return (id(settings.names.model), variables, options)
 
 
 def twin_of(call: Invocation, settings: Settings) -> Twin | None:
@@ -114,7 +117,7 @@ def trace_twin(call: Invocation, settings: Settings) -> Twin | None:
     def twin(*args: Any, **kwargs: Any) -> Any:
         graph = private_tf.current_graph()
         graph.seed = trace.concrete.graph.seed
-        arguments = [(one.op.name, one) for one in graph.inputs]
+        arguments = [(one.op.name if one.dtype != tf.resource else "", one) for one in graph.inputs]
         recording = Recording(settings, run_nested)
         try:
             with recording.active():

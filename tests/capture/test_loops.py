@@ -240,3 +240,17 @@ def test_a_probe_can_be_logged(tmp_path):
     np.testing.assert_array_equal(run.tensor("out", "activation", 0), seen.activations["out"][:3])
     assert_stats(run, "out/bias", "weight_gradient", 0, np.full(2, 5.0))
     assert (run.names("update"), run.graph().edges[1]) == ([], ("hidden", "out"))
+
+
+def test_variables_that_are_passed_to_the_step(tmp_path):
+    @tf.function
+    def train_step(w):
+        with tf.GradientTape() as tape:
+            loss = w * w
+        w.assign_sub(0.25 * tape.gradient(loss, w))
+
+    with ll.watch(train_step, tmp_path, strict=True) as step:
+        for variable in (tf.Variable(2.0, name="a"), tf.Variable(6.0, name="b")):
+            step(variable)
+    run = ll.read(tmp_path)
+    assert [run.stats(name, "update", step).mean for step, name in enumerate("ab")] == [-1, -3]
