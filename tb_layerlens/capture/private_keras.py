@@ -189,6 +189,12 @@ def hands_out_batches(model: Any) -> bool:
     return not _is_legacy(model)
 
 
+def loops_within_the_graph(model: Any) -> bool:
+    """Older Keras 3 draws its batches in a traced loop even for one step an execution."""
+    code = getattr(model.train_function, "__code__", None)
+    return bool(code and code.co_name == "function" and "get_next_as_optional" not in code.co_names)
+
+
 def one_step_function(model: Any, iterator: Any) -> Callable[[Any], Any]:
     """Runs one step on a batch (in tf-keras, on the iterator), whatever `steps_per_execution` is.
 

@@ -23,6 +23,10 @@ class Fitting:
         self._session = Session(options, failures, model, model, is_traced, _name_call)
         self._steps_per_execution = private_keras.steps_per_execution(model)
         self._wants_batches = not is_traced and private_keras.hands_out_batches(model)
+        # A replay needs the batches, so we draw them.
+        self._draws_all_batches = (
+            options.trace_nan and is_traced and private_keras.loops_within_the_graph(model)
+        )
         self._steps_per_epoch: int | None = None
         self._epoch = self._batch = 0
         self._train_function: Any = None
@@ -74,7 +78,7 @@ class Fitting:
     def _goes_step_by_step(self) -> bool:
         session, count, steps = self._session, self._steps_per_execution, self._steps_per_epoch
         if count == 1:
-            return self._wants_batches and session.is_due
+            return self._draws_all_batches or (self._wants_batches and session.is_due)
         # Where the data may run out within an execution, only this tells how many steps it took.
         may_be_short = steps is None or self._batch + count > steps
         return session.is_due or session.draws_noise or may_be_short
