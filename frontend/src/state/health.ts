@@ -4,15 +4,39 @@ import { follow, loadTimeline } from "../api/query";
 import type { Finding, Findings, Heatmap } from "../api/types";
 import { type ColorScale, ratioScale } from "../lib/colors";
 import { cellAt, gridRange, NON_FINITE } from "../lib/grid";
-import { asRatio, type Kind, type Metric, metricById, metricScale, worstOf } from "../lib/metrics";
+import {
+  asRatio,
+  type Kind,
+  METRICS,
+  type Metric,
+  metricById,
+  metricScale,
+  worstOf,
+} from "../lib/metrics";
 import { bothRevisions, otherRun } from "./compare";
 import { dark } from "./host";
 import { atStep, openRun, outline, revision, view } from "./run";
-import { chosen, metric } from "./selection";
+import { chosen } from "./selection";
 import { zoom } from "./zoom";
 
 const EVERY_ROW = 200_000;
 const [LEAST_RATIO_RANGE, MOST_RATIO_RANGE] = [2, 1e4];
+
+export const findings = follow<Findings>(() => ({
+  route: "findings",
+  params: openRun.value,
+  version: revision.value,
+}));
+
+/** The likeliest cause, if a metric shows it. NaNs have their own colour in every metric. */
+const cause = computed(() => {
+  const first = findings.value.data?.findings[0];
+  const shows = METRICS.some(({ id }) => id === first?.metric && id !== "non_finite");
+  return shows && first?.severity !== "note" && !chosen.metric.value ? first : undefined;
+});
+
+/** Until one is chosen, the metric that shows what is wrong. */
+export const metric = computed(() => metricById(cause.value?.metric ?? chosen.metric.value));
 
 /** The kinds that the metric can be taken of in this run. */
 export const offeredKinds = computed(() => {
@@ -24,7 +48,8 @@ export const offeredKinds = computed(() => {
 /** The kind that the metric is taken of. */
 export const kind = computed(() => {
   const offered = offeredKinds.value;
-  return offered.find((candidate) => candidate === chosen.kind.value) ?? (offered[0] as Kind);
+  const wanted = chosen.kind.value || cause.value?.kind;
+  return offered.find((candidate) => candidate === wanted) ?? (offered[0] as Kind);
 });
 
 const metricParams = computed(() => {
@@ -124,12 +149,6 @@ export const layerValues = computed((): LayerValues | null => {
     worst: (names) => worstOf(shown.metric, [...names].flatMap(valuesOf), shown.median),
   };
 });
-
-export const findings = follow<Findings>(() => ({
-  route: "findings",
-  params: openRun.value,
-  version: revision.value,
-}));
 
 const SEVERITIES = ["error", "warning", "note"];
 

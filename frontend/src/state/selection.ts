@@ -1,6 +1,5 @@
 /** The one selection that every view shares. `run.ts` resolves it against what was logged. */
 import { batch, computed } from "@preact/signals";
-import { metricById } from "../lib/metrics";
 import { urlParam } from "./url";
 
 export const VIEWS = ["overview", "layer", "tensors", "graph"] as const;
@@ -42,4 +41,3 @@ export function select(changes: Partial<Selection>): void {
 
 /** The selected layer's name; empty for none. */
 export const layer = computed(() => chosen.layer.value);
-export const metric = computed(() => metricById(chosen.metric.value));

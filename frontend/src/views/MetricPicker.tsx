@@ -1,7 +1,7 @@
 import { Select } from "../charts/controls";
 import { KIND_LABELS, METRICS } from "../lib/metrics";
-import { kind, offeredKinds } from "../state/health";
-import { metric, select } from "../state/selection";
+import { kind, metric, offeredKinds } from "../state/health";
+import { select } from "../state/selection";
 
 export function MetricSelect() {
   const options = METRICS.map(({ id, label }) => [id, label] as const);
