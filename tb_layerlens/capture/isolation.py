@@ -109,7 +109,7 @@ class _Reader:
 
     def _users(self, tensor: Any) -> list[str]:
         """The types of the step's ops that use its values."""
-        found = []
+        found: list[str] = []
         for op in tensor.consumers():
             if op in self._step and op.type not in _FOLDED_AWAY:
                 found += self._users(op.outputs[0]) if _is_alias(op) else [op.type]
