@@ -16,7 +16,7 @@ from tensorflow.python.eager.polymorphic_function import (
     tracing_compilation,
 )
 from tensorflow.python.framework import op_callbacks, op_def_registry, random_seed
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import gen_resource_variable_ops, resource_variable_ops
 
 from tb_layerlens.capture.private_keras import Target
 from tb_layerlens.records.measurement import Array
@@ -133,7 +133,7 @@ def variable_dtype(handle: Any) -> Any:
 
 
 def read_handle(handle: Any, dtype: Any) -> Any:
-    return resource_variable_ops.read_variable_op(handle, dtype)
+    return gen_resource_variable_ops.read_variable_op(handle, dtype)
 
 
 def is_xla(function: Any) -> bool:

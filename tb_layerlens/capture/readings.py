@@ -12,7 +12,7 @@ from tb_layerlens.capture import device_measuring, private_tf
 from tb_layerlens.capture.notes import stored_values
 from tb_layerlens.capture.plan import Reading, ShapeRef
 from tb_layerlens.records.measurement import NO_FLAGS, Array, Flag, Measurement
-from tb_layerlens.records.measuring import measure
+from tb_layerlens.records.measuring import measure, measure_change
 from tb_layerlens.records.structure import Shape
 
 
@@ -132,12 +132,10 @@ def measure_tensor(
 
 
 def measure_update(before: Any, after: Any, on_device: bool) -> Measurement:
+    if not on_device:
+        return measure_change(private_tf.view(before), private_tf.view(after))
     wide = tf.float64 if before.dtype.size > 4 or not before.dtype.is_floating else tf.float32
-    if on_device:
-        return measure_tensor(tf.cast(after, wide) - tf.cast(before, wide), on_device)
-    old, new = private_tf.view(before), private_tf.view(after)
-    with np.errstate(all="ignore"):
-        return measure(np.asarray(np.subtract(new, old, dtype=wide.as_numpy_dtype)))
+    return measure_tensor(tf.cast(after, wide) - tf.cast(before, wide), on_device)
 
 
 def _may_cover(mask: Any, values: Any) -> bool:

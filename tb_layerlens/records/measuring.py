@@ -18,7 +18,7 @@ from tb_layerlens.records.measurement import (
     Stats,
     Units,
 )
-from tb_layerlens.records.moments import constant, moments, pool
+from tb_layerlens.records.moments import constant, moments, moments_of_change, pool
 
 MOST_UNITS = 16_384
 SPREAD_EXAMPLES = 32
@@ -66,6 +66,20 @@ def measure(
     if flags or unit_axis is not None:
         stats = replace(stats, flags=flags, example_spread=spread)
     return Measurement(stats, _histograms(flat, stats, more_zeros), units)
+
+
+def measure_change(old: Array, new: Array) -> Measurement:
+    """The same as `measure(new - old)`."""
+    old, new = _as_float(old).reshape(-1), _as_float(new).reshape(-1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if len(old) > binning.BIN_ALL_UP_TO:
+            stats = moments_of_change(old, new)
+            if stats.finite == stats.count:
+                at = binning.sample_indices(len(old), binning.SAMPLE_SIZE)
+                histograms = _histograms(new.take(at) - old.take(at), stats, 0)
+                flags = Flag.SAMPLED if stats.min < stats.max else NO_FLAGS
+                return Measurement(replace(stats, flags=flags), histograms)
+        return measure(new - old)
 
 
 def _as_float(array: Array) -> Array:

@@ -25,6 +25,14 @@ def moments(flat: Array) -> Stats:
     return pool([_block(flat[start : start + _BLOCK]) for start in range(0, len(flat), _BLOCK)])
 
 
+def moments_of_change(old: Array, new: Array) -> Stats:
+    """Those of `new - old`, which is never held whole."""
+    starts = range(0, len(old), _BLOCK)
+    change = np.empty(min(len(old), _BLOCK), old.dtype)
+    pairs = ((new[at : at + _BLOCK], old[at : at + _BLOCK]) for at in starts)
+    return pool([_block(np.subtract(a, b, out=change[: len(a)])) for a, b in pairs])
+
+
 def constant(value: float, count: int) -> Stats:
     return Stats(count, 0, 0, 0 if value else count, value, value, value, 0.0)
 

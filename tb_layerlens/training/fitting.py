@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -19,6 +20,8 @@ class Fitting:
 
     def __init__(self, model: Any, options: Options, failures: Failures) -> None:
         self._model = model
+        self._failures = failures
+        model.make_train_function()  # `fit` has, but a loop around `train_on_batch` has not.
         is_traced = not (model.run_eagerly or tf.config.functions_run_eagerly())
         self._session = Session(options, failures, model, model, is_traced, _name_call)
         self._steps_per_execution = private_keras.steps_per_execution(model)
@@ -63,8 +66,12 @@ class Fitting:
     def _execute(self, iterator: Any) -> Any:
         train = self._put_back()
         try:
-            if self._goes_step_by_step():
-                return self._step_by_step(iterator)
+            one_step = None
+            if hasattr(iterator, "element_spec") and self._goes_step_by_step():
+                with self._failures.guard("run the steps of an execution one by one"):
+                    one_step = private_keras.one_step_function(self._model, iterator)
+            if one_step:
+                return self._step_by_step(one_step, iterator)
             return self._session.run(lambda: train(iterator), count=self._steps_per_execution)
         except (
             StopIteration,
@@ -83,9 +90,8 @@ class Fitting:
         may_be_short = steps is None or self._batch + count > steps
         return session.is_due or session.draws_noise or may_be_short
 
-    def _step_by_step(self, iterator: Any) -> Any:
+    def _step_by_step(self, one_step: Callable[[Any], Any], iterator: Any) -> Any:
         model = self._model
-        one_step = private_keras.one_step_function(model, iterator)
         logs = None
         for index in range(private_keras.steps_per_execution(model)):
             try:

@@ -376,3 +376,18 @@ def test_a_step_that_would_be_traced_differently_now_is_left_alone(tmp_path):
     assert_same_weights(logged, train())
     assert len(caught) == 1
     assert ll.read(tmp_path).stats("hidden/kernel", "update", 6).norm > 0
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graph", "eager"])
+def test_a_loop_around_train_on_batch(tmp_path, eager):
+    model = Case(compile={"run_eagerly": eager}).model()
+    callbacks = keras.callbacks.CallbackList([lens(tmp_path)], model=model)
+    callbacks.on_train_begin()
+    losses = []
+    for batch in range(3):
+        callbacks.on_train_batch_begin(batch)
+        model.reset_metrics()
+        losses.append(model.train_on_batch(X, Y))
+    callbacks.on_train_end()
+    run = ll.read(tmp_path)
+    assert [run.metrics(step)["loss"] for step in run.steps] == pytest.approx(losses[::2])

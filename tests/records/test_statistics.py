@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given
 
 from tb_layerlens.records.measurement import Flag
-from tb_layerlens.records.measuring import measure
+from tb_layerlens.records.measuring import measure, measure_change
 from tests.records.arrays import assert_exact, hard_arrays
 
 LARGEST = np.finfo(np.float64).max
@@ -95,3 +95,14 @@ def test_example_spread_sees_past_the_differences_between_units(scale):
 
 def test_one_example_has_no_spread():
     assert math.isnan(measure(np.ones((1, 8)), unit_axis=-1).stats.example_spread)
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_the_change_of_a_large_weight(spoilt):
+    old, step = np.random.default_rng(0).normal(size=(2, 200_001)).astype(np.float32)
+    new = old + step * 1e-3
+    new[5] = np.nan if spoilt else old[5]
+    found = measure_change(old, new)
+    assert_exact(found.stats, new - old)
+    assert found.stats.flags == Flag.SAMPLED
+    np.testing.assert_equal(found.histograms.by_value(), measure(new - old).histograms.by_value())
