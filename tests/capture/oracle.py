@@ -89,7 +89,7 @@ def mlp():
 
 
 def fresh(make):
-    keras.backend.clear_session()
+    keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(7)
     return make()
 

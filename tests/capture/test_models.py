@@ -34,7 +34,8 @@ def parts(model, x):
 
 def outputs_of(model, x):
     """Every layer's output of a flat functional model, through Keras' own connectivity."""
-    inner = [layer for layer in model.layers if not isinstance(layer, layers.InputLayer)]
+    by_depth = sorted(model._nodes_by_depth.items(), reverse=True)  # The order Keras runs them in.
+    inner = [node.operation for _, nodes in by_depth for node in nodes if not node.is_input]
     probe = keras.Model(model.input, (model.output, [layer.output for layer in inner]))
     prediction, found = probe(x, training=True)
     return prediction, {layer.name: one for layer, one in zip(inner, found, strict=True)}

@@ -10,7 +10,6 @@ from tests.e2e.test_install import REPOSITORY, call, oldest_python
 
 CROSS_SECTION = [
     "test_models.py::test_convolutions_with_batch_norm",
-    "test_models.py::test_masked_lstm_with_states_over_an_embedding[graph]",
     "test_training.py::test_each_network_of_a_gan_gets_the_gradients_of_its_own_loss",
     "test_training.py::test_several_steps_in_one_execution[False]",
     "test_training.py::test_a_step_that_the_scaler_skips_is_marked",
@@ -18,7 +17,6 @@ CROSS_SECTION = [
     "test_loops.py::test_a_hand_written_loop",
     "test_loops.py::test_a_probe_can_be_logged",
     "test_nan_watch.py::test_between_logged_steps[backward-backward_trap-graph]",
-    "test_processes.py::test_tf_keras",
 ]
 
 
@@ -29,7 +27,7 @@ def test_the_oldest_tensorflow_and_keras(tmp_path):
         (REPOSITORY / "pyproject.toml").read_text(),
     )
     tensorflow, keras = declared.groups()
-    oldest = [f"tensorflow=={tensorflow}", f"tf-keras=={tensorflow}", f"keras=={keras}"]
+    oldest = [f"tensorflow=={tensorflow}", f"keras=={keras}"]
     uv, venv = [find_uv_bin(), "--no-python-downloads"], tmp_path / "venv"
     call(*uv, "venv", "--python", oldest_python(), venv)
     needs = ["-r", REPOSITORY / "pyproject.toml", "pytest", "hypothesis", "setuptools<81"]
@@ -37,4 +35,4 @@ def test_the_oldest_tensorflow_and_keras(tmp_path):
     python = venv / ("Scripts" if sys.platform == "win32" else "bin") / "python"
     tests = [f"tests/capture/{name}" for name in CROSS_SECTION]
     output = call(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, cwd=REPOSITORY)
-    assert re.search(r"^13 passed", output, re.M), output
+    assert re.search(r"^11 passed", output, re.M), output

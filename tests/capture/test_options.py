@@ -69,8 +69,13 @@ def test_snapshots_hold_the_first_examples_or_none(tmp_path):
 
 
 def test_the_snapshot_budget_keeps_room_for_the_final_weights(tmp_path):
-    run = logged(tmp_path, max_snapshot_bytes=2_500)
-    assert sum(file.stat().st_size for file in tmp_path.rglob("*.safetensors")) <= 2_500
+    def size(run):
+        return sum(file.stat().st_size for file in (tmp_path / run).rglob("*.safetensors"))
+
+    logged(tmp_path / "all")
+    budget = size("all") * 3 // 4
+    run = logged(tmp_path / "cut", max_snapshot_bytes=budget)
+    assert size("cut") <= budget
     assert (
         run.tensor("out/kernel", "weight", 0).shape == run.tensor("out/kernel", "weight", 10).shape
     )

@@ -126,6 +126,9 @@ def test_search_and_zoom_narrow_the_heatmap(server, open_tab):
 
 def test_a_comparison_names_the_parting_and_survives_as_a_link(server, logs, open_tab, new_page):
     tab = open_tab(server, run="jolted")
+    # The run has a finding, so the view opens on the metric behind it.
+    expect(tab.frame.get_by_label("Metric")).to_have_value("update_ratio")
+    tab.frame.get_by_label("Metric").select_option("std")
     tab.frame.get_by_label("Compare with").select_option("healthy")
     summary = tab.frame.get_by_role("region", name="Comparison")
     expect(summary).to_contain_text(f"part at step {JOLT_STEP}, in encoder/dense_2")
