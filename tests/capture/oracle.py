@@ -31,7 +31,8 @@ def assert_stats(run, name, kind, step, array, rtol=2e-5):
         stats.norm, np.linalg.norm(values), 4 * rtol + 1e-12, 1e-7, err_msg=where
     )
     if kind in ("activation", "weight", "update"):
-        assert stats.zero == np.count_nonzero(values == 0), where
+        # Exact for small tensors. In a large one, rounding tips a few inputs of a ReLU over zero.
+        assert abs(stats.zero - np.count_nonzero(values == 0)) <= values.size * rtol / 10, where
     if values.size <= 65_536:
         assert run.histogram(name, kind, step)[0].sum() == values.size, where
 

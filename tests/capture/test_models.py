@@ -407,6 +407,9 @@ def test_the_known_shape_of_a_strided_convolution(tmp_path):
 def test_resnet50_inside_a_head(tmp_path):
     def make():
         base = keras.applications.ResNet50(False, None, input_shape=(32, 32, 3), pooling="avg")
+        # As in fine-tuning. Statistics of six values would blow the two sides' rounding up.
+        for layer in base.layers:
+            layer.trainable = not isinstance(layer, layers.BatchNormalization)
         return keras.Sequential([keras.Input((32, 32, 3)), base, layers.Dense(2, name="head")])
 
     def forward(model, x):
