@@ -20,15 +20,11 @@ def mlp() -> Workload:
 
 
 def cnn() -> Workload:
-    model = keras.Sequential([keras.Input((32, 32, 3))])
+    stack = [keras.Input((32, 32, 3))]
     for filters in (32, 64, 128):
-        model.add(layers.Conv2D(filters, 3, padding="same"))
-        model.add(layers.BatchNormalization())
-        model.add(layers.ReLU())
-        model.add(layers.MaxPooling2D())
-    model.add(layers.Flatten())
-    model.add(layers.Dense(10))
-    return model, _images(64, 32, 32, 3)
+        stack += [layers.Conv2D(filters, 3, padding="same"), layers.BatchNormalization()]
+        stack += [layers.ReLU(), layers.MaxPooling2D()]
+    return keras.Sequential([*stack, layers.Flatten(), layers.Dense(10)]), _images(64, 32, 32, 3)
 
 
 def transformer() -> Workload:
