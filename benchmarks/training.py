@@ -33,24 +33,27 @@ def spread(quartiles: Sequence[float], digits: int = 2) -> str:
 def column(name: str) -> dict[str, str]:
     plain, ours = side("without", name), side("with", name)
     logged, unlogged, checked = (ours[key][1] for key in ("logged", "unlogged", "checked"))
-    watch = unlogged + (checked - unlogged) / ours["check_every"]
+    checks = (checked - unlogged) / ours["check_every"]
     return {
-        "plain step": f"{plain['step'] * 1e3:,.0f} ms",
+        "plain step": f"{plain['step'] * 1e3:,.1f} ms",
         "logged step": spread(ours["logged"]),
         "unlogged step, NaN watch on": spread(ours["unlogged"], 3),
         "step that also keeps and checks the variables": spread(ours["checked"]),
-        "steady state on defaults": f"{watch + (logged - unlogged) / STEADY_GAP:.3f}×",
+        "steady state on defaults": f"{unlogged + checks + (logged - unlogged) / STEADY_GAP:.3f}×",
+        "NaN watch on over off": spread([one + checks for one in ours["watch"]], 3),
+        "the same in `watch`, or beside a callback on each batch": spread(
+            [one + checks for one in ours["watch_beside_callbacks"]], 3
+        ),
         "first step: plain, and what we add": (
             f"{plain['first']:.1f} s + {ours['first'] - plain['first']:.1f} s"
         ),
         "peak memory, snapshots included": f"{ours['peak'] / plain['peak']:.2f}×",
+        "the NaN watch's store, apart": f"{ours['store']:,.0f} MB",
         "bytes a tensor a logged step": f"{ours['bytes']:.0f}",
         "Keras' weight histograms, once": f"{plain['keras']:.1f} steps",
         "our weight histograms alone": f"{plain['keras'] / plain['weights']:.0f}× faster",
         "step with a second pass and `tf.summary.histogram`": f"{plain['hand']:.1f}×",
-        "step with Debugger V2 (`FULL_HEALTH`)": (
-            f"{plain['debugger']:.1f}×" if "debugger" in plain else "not run"
-        ),
+        "step with Debugger V2 (`FULL_HEALTH`)": f"{plain['debugger']:.1f}×",
         "floor: step and one read of the tensors": f"{plain['floor']:.2f}×",
     }
 

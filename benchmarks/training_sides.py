@@ -5,9 +5,10 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import keras
 import numpy as np
@@ -16,41 +17,44 @@ import tensorflow as tf
 
 import tb_layerlens as ll
 from benchmarks.training_models import MODELS
-from tb_layerlens.capture import nan_watch
+from tb_layerlens.capture import journal, nan_watch, private_keras
 
-PAIRS = {"MLP": 200, "CNN": 30, "Transformer": 12, "ResNet50": 6}
+PAIRS = {"MLP": 1_000, "CNN": 150, "Transformer": 60, "ResNet50": 30}
+NEVER = 10**6
+WARM_UP = 4
 
 
 class Clock(keras.callbacks.Callback):
-    """Times each step. With `alternates`, the lens sees only every other one."""
+    """Times each step. The lenses take turns at them; None stands for plain training."""
 
-    def __init__(self, lens: Any = None, alternates: bool = False) -> None:
+    def __init__(self, *lenses: Any) -> None:
         super().__init__()
         self.seconds: list[float] = []
         self.megabytes: list[float] = []
-        self._lens, self._alternates = lens, alternates
+        self._turns = lenses or (None,)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if self._lens:
-            self._lens.set_model(self.model)
-            self._lens.on_train_begin()
+        for lens in filter(None, self._turns):
+            lens.set_model(self.model)
+            lens.on_train_begin()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._is_seen = self._lens and not (self._alternates and batch % 2)
+        self._lens = self._turns[batch % len(self._turns)]
+        self._flushes = self._lens and len(self._turns) > 1 and self._lens._fitting._session.is_due
         self._began = time.perf_counter()
-        if self._is_seen:
+        if self._lens:
             self._lens.on_train_batch_begin(batch)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._is_seen and self._alternates:
+        if self._flushes:
             self._lens._fitting.flush()  # So that the writing thread's work is counted too.
         self.seconds.append(time.perf_counter() - self._began)
         if batch % 1_000 == 999:
             self.megabytes.append(psutil.Process().memory_info().rss / 1e6)
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._lens:
-            self._lens._fitting.end(has_failed=True)  # Without the summary of findings.
+        for lens in filter(None, self._turns):
+            lens._fitting.end(has_failed=True)  # Without the summary of findings.
 
 
 class Bench:
@@ -63,18 +67,24 @@ class Bench:
         # A rate so small that the one batch is not learnt, and gradients keep their size.
         self.model.compile(keras.optimizers.Adam(1e-6), self.loss, jit_compile=False)
 
-    def fit(self, steps: int, clock: Clock) -> Clock:
+    def fit(self, steps: int, clock: Clock, *, is_alone: bool = True) -> Clock:
+        """`is_alone`: as if the clock were not there, which counts as a callback on each batch."""
         data = tf.data.Dataset.from_tensors((self.x, self.y)).repeat(steps)
-        self.model.fit(data, shuffle=False, verbose=0, callbacks=[clock])
+        with patch.object(private_keras, "may_assign_between_batches", lambda _: not is_alone):
+            self.model.fit(data, shuffle=False, verbose=0, callbacks=[clock])
         return clock
 
     def lens(self, run: str, **options: Any) -> Any:
         return ll.LayerLens(self.folder / run, strict=True, **options)
 
-    def ratios(self, run: str, **options: Any) -> list[float]:
-        lens = self.lens(run, max_snapshot_bytes=0, initial_step=0, **options)
-        seconds = self.fit(2 * PAIRS[self.name] + 4, Clock(lens, alternates=True)).seconds[4:]
-        return [ours / plain for ours, plain in zip(seconds[::2], seconds[1::2], strict=True)]
+    def quiet_lens(self, run: str, **options: Any) -> Any:
+        return self.lens(run, max_snapshot_bytes=0, initial_step=0, **options)
+
+    def ratios(self, pairs: int, lens: Any, other: Any = None, **how: bool) -> list[float]:
+        """The quartiles of the one's step over the other's next."""
+        seconds = self.fit(2 * pairs + WARM_UP, Clock(lens, other), **how).seconds[WARM_UP:]
+        ratios = [ours / theirs for ours, theirs in zip(seconds[::2], seconds[1::2], strict=True)]
+        return statistics.quantiles(ratios, n=4)
 
 
 def peak_megabytes() -> float:
@@ -91,18 +101,22 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def quartiles(values: Sequence[float]) -> list[float]:
-    return statistics.quantiles(values, n=4)
-
-
 def with_layerlens(bench: Bench) -> dict[str, Any]:
     first = bench.fit(6, Clock(bench.lens("first", trace_nan=False))).seconds[0]
-    found = {"first": first, "peak": peak_megabytes()}
-    found["logged"] = quartiles(bench.ratios("logged", every=1))
-    found["unlogged"] = quartiles(bench.ratios("unlogged", every=10**6))
-    usual, nan_watch.CHECK_EVERY = nan_watch.CHECK_EVERY, 1
-    found["checked"] = quartiles(bench.ratios("checked", every=10**6))
-    nan_watch.CHECK_EVERY = found["check_every"] = usual
+    found: dict[str, Any] = {"first": first, "peak": peak_megabytes()}
+    pairs, lens = PAIRS[bench.name], bench.quiet_lens
+    found["logged"] = bench.ratios(pairs // 2, lens("logged", every=1))
+    found["unlogged"] = bench.ratios(pairs, lens("unlogged", every=NEVER))
+    for key, is_alone in (("watch", True), ("watch_beside_callbacks", False)):
+        on, off = (lens(f"{key}_{on}", every=NEVER, trace_nan=on) for on in (True, False))
+        found[key] = bench.ratios(pairs, on, off, is_alone=is_alone)
+    found["check_every"] = nan_watch.CHECK_EVERY
+    with patch.object(nan_watch, "CHECK_EVERY", 1):
+        found["checked"] = bench.ratios(pairs // 4, lens("checked", every=NEVER))
+    variables = [*bench.model.variables, *bench.model.optimizer.variables]
+    batches = nan_watch.CHECK_EVERY * (bench.x.nbytes + bench.y.nbytes)
+    kept = sum(one.numpy().nbytes for one in variables) + min(batches, journal.MAX_BATCH_BYTES)
+    found["store"] = kept / 1e6
 
     run = ll.read(bench.folder / "logged")
     kinds = ("activation", "activation_gradient", "weight", "weight_gradient", "update")
@@ -121,7 +135,7 @@ def long_run(bench: Bench) -> dict[str, Any]:
 
 
 def without(bench: Bench) -> dict[str, Any]:
-    seconds = bench.fit(6 if bench.name == "ResNet50" else 20, Clock()).seconds
+    seconds = bench.fit(20, Clock()).seconds
     found = {"first": seconds[0], "peak": peak_megabytes()}
     found["step"] = step = statistics.median(seconds[2:])
     model = bench.model
@@ -159,11 +173,10 @@ def without(bench: Bench) -> dict[str, Any]:
     found["hand"] = 1 + timed(by_hand) / step
     found["floor"] = 1 + min(timed(lambda: [one.max() for one in arrays]) for _ in range(3)) / step
 
-    if bench.name != "ResNet50":  # Instrumenting its graph takes many minutes.
-        tf.debugging.experimental.enable_dump_debug_info(str(bench.folder / "debug"), "FULL_HEALTH")
-        model.make_train_function(force=True)
-        found["debugger"] = statistics.median(bench.fit(6, Clock()).seconds[2:]) / step
-        tf.debugging.experimental.disable_dump_debug_info()
+    tf.debugging.experimental.enable_dump_debug_info(str(bench.folder / "debug"), "FULL_HEALTH")
+    model.make_train_function(force=True)
+    found["debugger"] = statistics.median(bench.fit(6, Clock()).seconds[2:]) / step
+    tf.debugging.experimental.disable_dump_debug_info()
     return found
 
 

@@ -1,11 +1,8 @@
 """Measures a captured step, and makes its record."""
 
-import functools
 import math
-import os
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,23 +15,21 @@ from tb_layerlens.capture.layout import Layout, LossPart, NamedCall
 from tb_layerlens.capture.naming import NamedWeight
 from tb_layerlens.capture.observer import Capture
 from tb_layerlens.capture.plan import Reading, WeightGradient
-from tb_layerlens.capture.readings import is_real, measure_tensor, measure_update, static_shape
+from tb_layerlens.capture.readings import Part, is_real, tensor_part, update_part
 from tb_layerlens.options import Selection, selects
 from tb_layerlens.records import measurement, names
 from tb_layerlens.records.catalog import Series
-from tb_layerlens.records.measurement import NO_FLAGS, Absence, Array, Flag, Measurement
+from tb_layerlens.records.measurement import NO_FLAGS, Absence, Array, Flag, Measurement, Task
+from tb_layerlens.records.measuring import measure_all
 from tb_layerlens.records.merging import merge
 from tb_layerlens.records.names import Key
 from tb_layerlens.records.step import StepRecord
-
-# With fewer values than this, a second thread costs more than it saves.
-_WORTH_THREADS = 1_000_000
-_MOST_THREADS = 4
+from tb_layerlens.records.structure import Shape
 
 
 class _Job(NamedTuple):
     series: Series
-    measure: Callable[[], Measurement]
+    parts: Sequence[Part]
 
 
 @dataclass
@@ -55,8 +50,7 @@ class Assembly:
         self._skipped = NO_FLAGS if all(checks) else Flag.STEP_SKIPPED
 
     def record(self, step: int, returned: object) -> StepRecord:
-        jobs = [*self._activation_jobs(), *self._weight_jobs()]
-        found = self._flagged(list(zip((job.series for job in jobs), _run(jobs), strict=True)))
+        found = self._flagged(_run([*self._activation_jobs(), *self._weight_jobs()]))
         return StepRecord(
             step, found, self._metrics(returned), absences=self._absences, snapshot=self._snapshot
         )
@@ -97,7 +91,7 @@ class Assembly:
             return
         dtype = parts[0][1].dtype
         series = Series(*key, call.layer.name, call.output_shape(position), dtype)
-        yield _Job(series, lambda: merge([values.measurement(one) for values, one in parts]))
+        yield _Job(series, [values.part(one) for values, one in parts])
         if self.examples:
             arrays = [array for values, one in parts if (array := values.whole(one)) is not None]
             if arrays and arrays[0].ndim:
@@ -121,21 +115,14 @@ class Assembly:
             if not is_real(before):
                 self._absences[Key(weight.name, names.WEIGHT)] = measurement.NOT_NUMERIC
                 continue
-            series = Series(
-                weight.name,
-                names.WEIGHT,
-                weight.layer_name,
-                static_shape(before),
-                before.dtype.name,
-            )
-            yield _Job(series, functools.partial(measure_tensor, before, self.on_device))
+            shape, dtype = private_tf.eager_shape(before), before.dtype.name
+            series = Series(weight.name, names.WEIGHT, weight.layer_name, shape, dtype)
+            yield _Job(series, [tensor_part(before, self.on_device)])
             if self.examples is not None:
                 self._snapshot[series.key] = private_tf.view(before)
             yield from self._gradient_jobs(weight, series, gradients.get(id(weight.variable)))
-            update = functools.partial(
-                measure_update, before, read(weight.variable), self.on_device
-            )
-            yield _Job(replace(series, kind=names.UPDATE), update)
+            update = update_part(before, read(weight.variable), self.on_device)
+            yield _Job(Series(weight.name, names.UPDATE, series.layer, shape, dtype), [update])
 
     def _gradient_jobs(
         self,
@@ -149,20 +136,19 @@ class Assembly:
                 why = measurement.DISCONNECTED
             self._absences[Key(weight.name, names.WEIGHT_GRADIENT)] = why
         for count, shares in enumerate(losses or (), 1):
-            tensor, flags, zeros = self._whole_gradient(shares, math.prod(weight.variable.shape))
+            tensor, flags, zeros = self._whole_gradient(shares, series.shape)
+            name = names.call_name(weight.name, count)
             yield _Job(
-                replace(
-                    series, name=names.call_name(weight.name, count), kind=names.WEIGHT_GRADIENT
-                ),
-                functools.partial(measure_tensor, tensor, self.on_device, flags, zeros),
+                Series(name, names.WEIGHT_GRADIENT, series.layer, series.shape, series.dtype),
+                [tensor_part(tensor, self.on_device, flags, zeros)],
             )
 
     def _whole_gradient(
-        self, shares: Sequence[tuple[WeightGradient, LossPart]], size: int
+        self, shares: Sequence[tuple[WeightGradient, LossPart]], shape: Shape
     ) -> tuple[Any, Flag, int]:
         """The sum over replicas, unscaled. Of a sparse one: its rows, and the zeros left out."""
         first, (loss, values) = shares[0]
-        strategy, flags = self.capture.plan.strategy, NO_FLAGS
+        strategy, flags, zeros = self.capture.plan.strategy, NO_FLAGS, 0
         if first.is_summed:
             shares = shares[:1]
         elif strategy and private_tf.worker_of(strategy)[1] > 1:
@@ -175,10 +161,11 @@ class Assembly:
             distinct, places = tf.unique(tf.concat(rows, 0))
             whole = tf.math.unsorted_segment_sum(tf.concat(tensors, 0), places, tf.size(distinct))
             flags |= Flag.SPARSE
+            zeros = math.prod(size or 0 for size in shape) - math.prod(whole.shape)
         if loss.scale is not None:
             whole = whole if whole.dtype == tf.float64 else tf.cast(whole, tf.float32)
             whole /= tf.cast(values.tensor(loss.scale), whole.dtype)
-        return whole, flags, size - math.prod(whole.shape)
+        return whole, flags, zeros
 
     def _flagged(self, found: list[tuple[Series, Measurement]]) -> list[tuple[Series, Measurement]]:
         flags = dict.fromkeys(names.KINDS, self._skipped)
@@ -188,6 +175,8 @@ class Assembly:
             updates = (m.stats for s, m in found if s.kind == names.UPDATE and s.name in trained)
             if all(stats.zero == stats.count for stats in updates):
                 flags[names.UPDATE] = Flag.ACCUMULATING
+        if not flags[names.UPDATE]:
+            return found
         return [
             (s, replace(m, stats=replace(m.stats, flags=m.stats.flags | flags[s.kind])))
             if flags[s.kind]
@@ -228,27 +217,9 @@ def scalars_in(returned: object) -> dict[str, float]:
     return found
 
 
-def _run(jobs: Sequence[_Job]) -> list[Measurement]:
-    sizes = [math.prod(size or 1 for size in job.series.shape) for job in jobs]
-    threads = min(os.cpu_count() or 1, _MOST_THREADS)
-    if threads == 1 or sum(sizes) < _WORTH_THREADS:
-        return [job.measure() for job in jobs]
-    results: dict[int, Measurement] = {}
-    largest_last = sorted(range(len(jobs)), key=sizes.__getitem__)
-    waiting = deque(largest_last)
-
-    def work(take: Callable[[], int]) -> None:
-        while True:
-            try:
-                index = take()
-            except IndexError:
-                return
-            results[index] = jobs[index].measure()
-
-    # Small tensors keep Python busy and large ones do not, so threads take them from either end.
-    with ThreadPoolExecutor(threads - 1, "layerlens-measure") as pool:
-        helpers = [pool.submit(work, waiting.pop) for _ in range(threads - 1)]
-        work(waiting.popleft)
-        for helper in helpers:
-            helper.result()
-    return [results[index] for index in range(len(jobs))]
+def _run(jobs: Sequence[_Job]) -> list[tuple[Series, Measurement]]:
+    on_host = iter(measure_all([one for job in jobs for one in job.parts if isinstance(one, Task)]))
+    return [
+        (series, merge([next(on_host) if isinstance(one, Task) else one for one in parts]))
+        for series, parts in jobs
+    ]

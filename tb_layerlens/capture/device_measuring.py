@@ -1,6 +1,6 @@
 """Measures a tensor with device ops, all of which compile under XLA.
 
-It follows `records/measuring.py` step by step. Only `unpack` runs on the host.
+It follows `records/numpy_kernel.py` step by step. Only `unpack` runs on the host.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tb_layerlens.records import binning, measuring
+from tb_layerlens.records import binning, numpy_kernel
 from tb_layerlens.records.measurement import (
     EMPTY_HISTOGRAMS,
     NEAR_ONE,
@@ -111,7 +111,7 @@ def _has_units(tensor: Any, unit_axis: int | None) -> bool:
 
 
 def _units_kept(size: Any) -> Any:
-    return size * tf.cast(size <= measuring.MOST_UNITS, tf.int32)
+    return size * tf.cast(size <= numpy_kernel.MOST_UNITS, tf.int32)
 
 
 def _spread_mask(mask: Any, tensor: Any) -> Any:
@@ -214,9 +214,9 @@ def _unit_counts(values: Any, kept: Any, size: Any) -> Any:
 @tf.function(input_signature=[_VECTOR, _VALID, tf.TensorSpec([], tf.int32)], autograph=False)
 def _example_spread(values: Any, kept: Any, examples: Any) -> Any:
     shape = [examples, tf.size(values) // tf.maximum(examples, 1)]
-    positions = _positions(shape[1], measuring.SPREAD_POSITIONS, measuring.SPREAD_POSITIONS)
+    positions = _positions(shape[1], numpy_kernel.SPREAD_POSITIONS, numpy_kernel.SPREAD_POSITIONS)
     values, kept = (
-        tf.gather(tf.reshape(x, shape)[: measuring.SPREAD_EXAMPLES], positions, axis=1)
+        tf.gather(tf.reshape(x, shape)[: numpy_kernel.SPREAD_EXAMPLES], positions, axis=1)
         for x in (values, kept)
     )
     kept &= _count(kept, 0) > 1

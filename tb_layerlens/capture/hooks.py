@@ -4,10 +4,9 @@ The stand-ins are process-wide, but act only in threads that have a listener: a 
 of the hook's name gets the original function and its arguments.
 """
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,19 +48,25 @@ class Listening:
         _thread.listener = self._old
 
 
-@contextlib.contextmanager
-def installed(targets: Sequence[Target]) -> Iterator[None]:
-    done = []
-    try:
+class Installed:
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self._targets = targets
+        self._done: list[Target] = []
+
+    def __enter__(self) -> None:
+        try:
+            with _lock:
+                for target in self._targets:
+                    _install(target)
+                    self._done.append(target)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
         with _lock:
-            for target in targets:
-                _install(target)
-                done.append(target)
-        yield
-    finally:
-        with _lock:
-            for target in reversed(done):
-                _remove(target)
+            while self._done:
+                _remove(self._done.pop())
 
 
 def _install(target: Target) -> None:

@@ -41,7 +41,8 @@ class _Variables:
     scalars: list[Handle]
     settings: list[Handle]
     """The scalars that the step only reads."""
-    nbytes: int
+    batch_bytes: int | None
+    """The size of a batch, if the trace takes only one size."""
 
 
 class Journal:
@@ -51,18 +52,17 @@ class Journal:
         self.obstacle = ""
         """Why the steps since the last `clear` cannot be run again."""
         self.metrics_were_reset = False
+        self.follows_settings = True
+        """Whether Python may set a variable between any two steps."""
+        self.is_full = False
         self._bytes = 0
         self._saved: set[int] = set()
         self._opened: set[Trace] = set()
         self._variables: dict[Trace, _Variables | str] = {}
 
-    @property
-    def is_full(self) -> bool:
-        return bool(self.pages) and self._bytes * (1 + 1 / len(self.pages)) > MAX_BATCH_BYTES
-
     def clear(self) -> None:
         self.checkpoint, self.pages, self.obstacle, self._bytes = [], [], "", 0
-        self._saved, self._opened = set(), set()
+        self._saved, self._opened, self.is_full = set(), set(), False
 
     def give_up(self, obstacle: str) -> None:
         self.clear()
@@ -82,10 +82,14 @@ class Journal:
             new = [handle for handle in variables.all if id(handle.resource) not in self._saved]
             self._saved.update(id(handle.resource) for handle in new)
             self.checkpoint += state.save(new)
-        patched = variables.scalars if self.metrics_were_reset else variables.settings
-        self.metrics_were_reset = False
-        self.pages.append(Page(call, [(handle, handle.read()) for handle in patched]))
-        self._bytes += sum(map(private_tf.size_in_bytes, call.inputs))
+        patch: State = []
+        if self.metrics_were_reset or self.follows_settings:
+            patched = variables.scalars if self.metrics_were_reset else variables.settings
+            patch, self.metrics_were_reset = [(one, one.read()) for one in patched], False
+        self.pages.append(Page(call, patch))
+        size = variables.batch_bytes or sum(map(private_tf.size_in_bytes, call.inputs))
+        self._bytes += size
+        self.is_full = self._bytes + size > MAX_BATCH_BYTES
         return None
 
 
@@ -112,7 +116,13 @@ def _variables_of(call: Invocation) -> _Variables | str:
     scalars = [h for h, value in zip(handles, values, strict=True) if math.prod(value.shape) == 1]
     placeholders = {id(outer): inner for outer, inner in call.trace.concrete.graph.captures}
     settings = [h for h in scalars if not _is_assigned(placeholders.get(id(h.resource)))]
-    return _Variables(handles, scalars, settings, nbytes)
+    return _Variables(handles, scalars, settings, _batch_bytes(call))
+
+
+def _batch_bytes(call: Invocation) -> int | None:
+    placeholders = call.trace.concrete.graph.inputs[: len(call.inputs)]
+    is_fixed = all(one.shape.is_fully_defined() and one.dtype != tf.string for one in placeholders)
+    return sum(map(private_tf.size_in_bytes, call.inputs)) if is_fixed else None
 
 
 def _is_assigned(placeholder: Any) -> bool:

@@ -26,6 +26,7 @@ from tb_layerlens.records.step import StepRecord
 CHECK_EVERY = 200
 # Under XLA and on a GPU a replay repeats a step only to rounding.
 _SAME_LOSS = 1e-3
+_MAPPINGS = (dict, Mapping)
 
 Batch = Sequence[tuple[str, Any]]
 """A step's arguments by name."""
@@ -51,7 +52,7 @@ class NanWatch:
     ) -> None:
         self._recorder = recorder
         self._name_batch = name_batch
-        self._journal = Journal()
+        self.journal = Journal()
         self._is_traced = is_traced
         self._clean_at: int | None = None
         """The weights were finite before this step."""
@@ -64,10 +65,7 @@ class NanWatch:
 
     def before_call(self, call: twins.Invocation) -> None:
         self._last_call = call
-        self._journal.add(call)
-
-    def metrics_were_reset(self) -> None:
-        self._journal.metrics_were_reset = True
+        self.journal.add(call)
 
     def after_steps(
         self, first: int, stop: int, returned: object, batch: Batch, logged: Logged | None
@@ -76,11 +74,11 @@ class NanWatch:
         is_first = self._clean_at is None
         if is_first:
             self._clean_at = self._journal_starts = first
-        pages = self._journal.pages
-        if not self._journal.obstacle and len(pages) != stop - self._journal_starts:
-            self._journal.give_up("several steps run in one execution")
+        pages = self.journal.pages
+        if not self.journal.obstacle and len(pages) != stop - self._journal_starts:
+            self.journal.give_up("several steps run in one execution")
         loss = _loss_in(returned) if self._follows_result else None
-        if self._journal.pages:
+        if self.journal.pages:
             pages[-1].loss = loss
         is_suspect = loss is not None and not math.isfinite(loss)
 
@@ -92,7 +90,7 @@ class NanWatch:
                 self._excuse(logged, batch)
                 if self._recorder.observer.settings.layers is None:
                     self._clean_at = stop
-        if not is_suspect and (stop - self._journal_starts >= CHECK_EVERY or self._journal.is_full):
+        if not is_suspect and (stop - self._journal_starts >= CHECK_EVERY or self.journal.is_full):
             is_suspect = not self._weights_are_finite()
             if not is_suspect:
                 self._clean_at = stop
@@ -106,15 +104,15 @@ class NanWatch:
 
     def _start_journal(self, step: int) -> None:
         self._journal_starts = step
-        self._journal.clear()
+        self.journal.clear()
         if not self._is_traced:
-            self._journal.give_up("the step runs Python code, which cannot be replayed")
+            self.journal.give_up("the step runs Python code, which cannot be replayed")
 
     def _investigate(
         self, first: int, stop: int, batch: Batch, logged: Logged | None, loss: float | None
     ) -> Discovery | None:
         assert self._clean_at is not None
-        why, last = self._journal.obstacle, stop - 1
+        why, last = self.journal.obstacle, stop - 1
         if not why:
             if found := self._replay():
                 return found
@@ -145,7 +143,7 @@ class NanWatch:
 
     def _replay(self) -> Discovery | None:
         """Runs the journal's steps again, and then puts every variable back as it is now."""
-        journal = self._journal
+        journal = self.journal
         handles = [handle for handle, _ in journal.checkpoint]
         now = state.save(handles)
         try:
@@ -240,15 +238,17 @@ def _bad_model_inputs(layout: Layout | None) -> list[BadInput]:
 
 def _loss_in(returned: object) -> float | None:
     """Of a dict, the sum of the entries named like losses; else the first single float."""
-    if isinstance(returned, Mapping):
-        found = [_loss_in(value) for name, value in returned.items() if "loss" in str(name)]
-        losses = [loss for loss in found if loss is not None]
-        return sum(losses) if losses else None
+    # The usual types come first: asking an abstract class is slow, and this runs on every step.
+    if type(returned) is private_tf.EagerTensor:
+        return private_tf.single_float(returned)
+    if isinstance(returned, _MAPPINGS):
+        total = None
+        for name, value in returned.items():
+            if "loss" in str(name) and (loss := _loss_in(value)) is not None:
+                total = loss if total is None else total + loss
+        return total
     if isinstance(returned, tuple | list):
         return next((loss for loss in map(_loss_in, returned) if loss is not None), None)
-    if isinstance(returned, tf.Tensor):
-        value = private_tf.view(returned) if returned.dtype.is_floating else None
-        return float(value) if value is not None and value.shape == () else None
     return float(returned) if isinstance(returned, float | np.floating) else None
 
 

@@ -58,7 +58,7 @@ class Observer:
         self._traces: set[Trace] = set()
 
     def run_unlogged(self, step: Callable[[], T]) -> T:
-        with hooks.installed(private_tf.FUNCTION_TARGETS), hooks.Listening(self):
+        with hooks.Installed(private_tf.FUNCTION_TARGETS), hooks.Listening(self):
             return step()
 
     def function_call(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +84,7 @@ class Observer:
             with recording.own_work():
                 before.note(self.names.model)
             try:
-                scope.enter_context(recording.active())
+                scope.enter_context(recording.active(only_functions=is_traced))
                 if not is_traced:
                     scope.enter_context(private_tf.eager_ops_reported(eager_ops.report))
             except Exception as error:

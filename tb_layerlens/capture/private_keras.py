@@ -31,18 +31,14 @@ def callback_base() -> type:
     return Base
 
 
-def _loaded() -> list[Any]:
-    return [module for name in ("keras", "tf_keras") if (module := sys.modules.get(name))]
-
-
 def _classes(*paths: str) -> tuple[type, ...]:
-    return _classes_in(tuple(_loaded()), paths)
+    return _classes_in((sys.modules.get("keras"), sys.modules.get("tf_keras")), paths)
 
 
 @functools.cache
 def _classes_in(modules: tuple[Any, ...], paths: tuple[str, ...]) -> tuple[type, ...]:
     found = []
-    for module in modules:
+    for module in filter(None, modules):
         for path in paths:
             with contextlib.suppress(AttributeError):
                 found.append(functools.reduce(getattr, path.split("."), module))
@@ -61,7 +57,7 @@ def targets() -> list[Target]:
     }
     for optimizer in _classes("optimizers.Optimizer", "mixed_precision.LossScaleOptimizer"):
         for owner in (*optimizer.__mro__, *optimizer.__subclasses__()):
-            if owner.__module__.startswith(("keras.", "tf_keras.")):
+            if _is_keras(owner.__module__):
                 found += [
                     (hook, owner, name) for name, hook in hooks.items() if name in vars(owner)
                 ]
@@ -237,17 +233,38 @@ def set_train_function(model: Any, function: Any) -> None:
     vars(model)["train_function"] = function  # Past the attribute tracking, which is slow.
 
 
-@contextlib.contextmanager
-def on_callback_error(cleanup: Callable[[], None]) -> Iterator[None]:
-    """While entered, calls `cleanup` when any callback of the running `fit` raises.
-
-    Keras then skips `on_train_end`. Enter this from within a callback's method.
-    """
-    frame, callbacks = sys._getframe().f_back, None
-    while frame and callbacks is None:
+def running_callbacks() -> Any:
+    """From within a callback's method, the `CallbackList` that called it, if one did."""
+    frame = sys._getframe().f_back
+    while frame:
         if isinstance(caller := frame.f_locals.get("self"), _classes("callbacks.CallbackList")):
-            callbacks = caller
+            return caller
         frame = frame.f_back
+    return None
+
+
+def may_assign_between_batches(callbacks: Any) -> bool:
+    """Whether any of the user's code runs between two batches of an epoch of `fit`."""
+    frame = sys._getframe().f_back
+    while frame and not (
+        frame.f_code.co_name == "fit" and _is_keras(frame.f_globals.get("__name__"))
+    ):
+        frame = frame.f_back
+    if frame is None or callbacks is None:
+        return True
+    hooks = [f"on_{train}batch_{edge}" for train in ("", "train_") for edge in ("begin", "end")]
+    methods = (getattr(one, hook, None) for one in callbacks.callbacks for hook in hooks)
+    modules = {getattr(method, "__module__", None) for method in methods}
+    return not all(map(_is_keras, modules - {"tb_layerlens.callback"}))
+
+
+def _is_keras(module: str | None) -> bool:
+    return (module or "").startswith(("keras.", "tf_keras."))
+
+
+@contextlib.contextmanager
+def on_callback_error(callbacks: Any, cleanup: Callable[[], None]) -> Iterator[None]:
+    """While entered, calls `cleanup` when a callback raises: Keras then skips `on_train_end`."""
 
     def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

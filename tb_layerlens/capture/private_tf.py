@@ -15,11 +15,14 @@ from tensorflow.python.eager.polymorphic_function import (
     polymorphic_function,
     tracing_compilation,
 )
-from tensorflow.python.framework import op_callbacks, op_def_registry, random_seed
+from tensorflow.python.framework import op_callbacks, op_def_registry, ops, random_seed
 from tensorflow.python.ops import gen_resource_variable_ops, resource_variable_ops
 
 from tb_layerlens.capture.private_keras import Target
 from tb_layerlens.records.measurement import Array
+
+EagerTensor = ops.EagerTensor
+FLOATS = {dtype.as_datatype_enum for dtype in (tf.float16, tf.bfloat16, tf.float32, tf.float64)}
 
 FUNCTION_TARGETS: list[Target] = [
     ("function_call", polymorphic_function.Function, "_call"),
@@ -59,6 +62,17 @@ def tensor_id(tensor: Any) -> int:
 def view(tensor: Any) -> Array:
     """The tensor's values, without the copy that `numpy()` makes on a CPU."""
     return np.asarray(tensor._numpy())
+
+
+def single_float(tensor: Any) -> float | None:
+    """The value of an eager tensor, if it is one floating-point number."""
+    is_one = tensor._datatype_enum() in FLOATS and not tensor._rank()
+    return float(tensor._numpy()) if is_one else None
+
+
+def eager_shape(tensor: Any) -> tuple[int, ...]:
+    shape: tuple[int, ...] = tensor._shape_tuple()
+    return shape
 
 
 def is_on_a_tape(tensor: Any) -> bool:

@@ -11,9 +11,11 @@ import tensorflow as tf
 from tb_layerlens.capture import device_measuring, private_tf
 from tb_layerlens.capture.notes import stored_values
 from tb_layerlens.capture.plan import Reading, ShapeRef
-from tb_layerlens.records.measurement import NO_FLAGS, Array, Flag, Measurement
-from tb_layerlens.records.measuring import measure, measure_change
+from tb_layerlens.records.measurement import NO_FLAGS, Array, Flag, Measurement, Task
 from tb_layerlens.records.structure import Shape
+
+Part = Measurement | Task
+"""One replica's tensor: measured on its device, or still to be measured on the host."""
 
 
 @functools.cache
@@ -110,32 +112,29 @@ class Values:
         mask = self.array(reading.mask).astype(bool, copy=False)
         return mask if mask.shape == self.array(reading.index).shape[: mask.ndim] else None
 
-    def measurement(self, reading: Reading) -> Measurement:
+    def part(self, reading: Reading) -> Part:
         array = self.array(reading.index)
         zeros = 0
-        if reading.flags & Flag.SPARSE:
+        if reading.flags and Flag.SPARSE in reading.flags:
             stored = array.size if reading.examples is None else int(array[0])
             zeros = math.prod(size or 0 for size in self.shape(reading.shape)) - stored
         if reading.examples is not None:
             return device_measuring.unpack(array, reading.flags, zeros)
-        mask, axis = self.mask(reading), reading.unit_axis
-        return measure(array, unit_axis=axis, mask=mask, more_zeros=zeros, flags=reading.flags)
+        return Task(array, reading.unit_axis, self.mask(reading), zeros, reading.flags)
 
 
-def measure_tensor(
-    tensor: Any, on_device: bool, flags: Flag = NO_FLAGS, more_zeros: int = 0
-) -> Measurement:
-    """Measures an eager tensor where it lives."""
+def tensor_part(tensor: Any, on_device: bool, flags: Flag = NO_FLAGS, more_zeros: int = 0) -> Part:
+    """An eager tensor is measured where it lives."""
     if on_device:
         return device_measuring.unpack(device_measuring.packed(tensor).numpy(), flags, more_zeros)
-    return measure(private_tf.view(tensor), more_zeros=more_zeros, flags=flags)
+    return Task(private_tf.view(tensor), None, None, more_zeros, flags)
 
 
-def measure_update(before: Any, after: Any, on_device: bool) -> Measurement:
+def update_part(before: Any, after: Any, on_device: bool) -> Part:
     if not on_device:
-        return measure_change(private_tf.view(before), private_tf.view(after))
+        return Task(private_tf.view(after), minus=private_tf.view(before))
     wide = tf.float64 if before.dtype.size > 4 or not before.dtype.is_floating else tf.float32
-    return measure_tensor(tf.cast(after, wide) - tf.cast(before, wide), on_device)
+    return tensor_part(tf.cast(after, wide) - tf.cast(before, wide), on_device)
 
 
 def _may_cover(mask: Any, values: Any) -> bool:

@@ -65,9 +65,11 @@ class Recording:
         self.undo_seeds: list[Callable[[], None]] = []
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        targets = [*private_tf.FUNCTION_TARGETS, *private_tf.STEP_TARGETS, *private_keras.targets()]
-        with hooks.installed(targets), hooks.Listening(Listener(self)):
+    def active(self, only_functions: bool = False) -> Iterator[None]:
+        targets = private_tf.FUNCTION_TARGETS
+        if not only_functions:
+            targets = [*targets, *private_tf.STEP_TARGETS, *private_keras.targets()]
+        with hooks.Installed(targets), hooks.Listening(Listener(self)):
             yield
 
     @contextlib.contextmanager

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import tensorflow as tf
-
 from tb_layerlens.capture import private_tf
 from tb_layerlens.capture.eager_ops import EagerOp, as_graph
 from tb_layerlens.graphs.op_graph import pack_trace
@@ -17,7 +15,6 @@ from tb_layerlens.records.step import Document
 # Beyond this many traces of one function, only their number and size are written.
 _MOST_GRAPHS = 20
 _MOST_SIGNATURE_LENGTH = 300
-_FLOATS = {dtype.as_datatype_enum for dtype in (tf.float16, tf.bfloat16, tf.float32, tf.float64)}
 
 
 class _Census(NamedTuple):
@@ -29,22 +26,24 @@ class _Census(NamedTuple):
 class Trace:
     """Kept on the concrete function itself, so that it lives exactly as long."""
 
-    def __init__(self, concrete: Any) -> None:
+    def __init__(self, concrete: Any, function: Any = None) -> None:
         self.concrete = concrete
+        self._function_id = id(function)
         self.twins: dict[object, Any] = {}
 
     @staticmethod
-    def of(concrete: Any) -> "Trace":
-        if not hasattr(concrete, "layerlens_trace"):
-            concrete.layerlens_trace = Trace(concrete)
-        trace: Trace = concrete.layerlens_trace
-        return trace
+    def of(function: Any, concrete: Any) -> "Trace | None":
+        """None unless it is one of the function's traces. Only the first look is slow."""
+        trace: Trace | None = getattr(concrete, "layerlens_trace", None)
+        if trace is None and any(concrete is own for own in private_tf.traces_of(function)):
+            trace = concrete.layerlens_trace = Trace(concrete, function)
+        return trace if trace and trace._function_id == id(function) else None
 
     @property
     def op_types(self) -> Counter[str]:
         return self._census.op_types
 
-    @property
+    @cached_property
     def random_ops(self) -> frozenset[tuple[str, int, int]]:
         return self._census.random_ops
 
@@ -63,7 +62,7 @@ class Trace:
         for node in graph_def.node:
             if node.op.startswith(("Assign", "ResourceScatter", "ResourceApply")):
                 marks[node.op] += 1
-            elif node.op == "Const" and node.attr["dtype"].type in _FLOATS:
+            elif node.op == "Const" and node.attr["dtype"].type in private_tf.FLOATS:
                 marks[hash(node.attr["value"].tensor.SerializeToString())] = 1
         return _Census(Counter(node.op for node in nodes), frozenset(seeds), marks)
 

@@ -7,7 +7,7 @@ argument types, since other shapes can make the graph optimizer round differentl
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -21,8 +21,7 @@ from tb_layerlens.capture.traces import Trace, draws_noise
 from tb_layerlens.errors import LayerLensError
 
 
-@dataclass(frozen=True)
-class Invocation:
+class Invocation(NamedTuple):
     """One call of a `tf.function`, once TensorFlow has chosen the trace for it."""
 
     function: Any
@@ -67,11 +66,11 @@ class _Dispatch:
     def concrete_call(
         self, original: Original, concrete: Any, tensor_inputs: Any, captured_inputs: Any
     ) -> Any:
-        if all(concrete is not own for own in private_tf.traces_of(self._call[0])):
+        trace = Trace.of(self._call[0], concrete)
+        if trace is None:
             return original(concrete, tensor_inputs, captured_inputs)
         with hooks.Listening(None):
-            call = Invocation(*self._call, Trace.of(concrete), tensor_inputs, captured_inputs)
-            return self._run(call)
+            return self._run(Invocation(*self._call, trace, tensor_inputs, captured_inputs))
 
 
 def intercept(

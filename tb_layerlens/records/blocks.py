@@ -6,14 +6,15 @@ One layer's history then costs two short reads a step, however many layers there
 import math
 import struct
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, groupby
+from operator import add, attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from tb_layerlens.records.binning import LOWEST_OCTAVE
-from tb_layerlens.records.columns import Columns, pack_columns
+from tb_layerlens.records.columns import Columns, narrowed, pack_narrow_columns
 from tb_layerlens.records.documents import inflate
 from tb_layerlens.records.format import MAX_SERIES, DamagedError
 from tb_layerlens.records.framing import Source, checksum
@@ -33,6 +34,14 @@ _HISTOGRAM_FIELDS = ("min", "max", "exponent", "first_cut", "zeros", "first_octa
 _UNIT_FIELDS = ("active", "high", "low")
 
 
+class _Table(NamedTuple):
+    rows: Mapping[str, Sequence[Any]]
+    """Columns with one number for each series."""
+    runs: Mapping[str, Array]
+    """Columns with a run of numbers for each, as long as `lengths` says."""
+    lengths: Iterable[int]
+
+
 def pack_histograms(histograms: Mapping[int, Histograms]) -> bytes:
     return _pack(histograms, _histogram_columns)
 
@@ -49,13 +58,15 @@ def read_units(source: Source, record: Record, series: int) -> Units | None:
     return _read(source, record, series, _units_at)
 
 
-def _histogram_columns(items: Sequence[Histograms]) -> dict[str, Array]:
-    columns = {name: np.array([getattr(one, name) for one in items]) for name in _HISTOGRAM_FIELDS}
-    columns["bins"] = np.array([len(one.value_counts) for one in items])
-    columns["octaves"] = np.array([len(one.octave_counts) for one in items])
+def _histogram_columns(items: Sequence[Histograms]) -> _Table:
+    fields = zip(*map(attrgetter(*_HISTOGRAM_FIELDS), items), strict=True)
+    rows: dict[str, Sequence[Any]] = dict(zip(_HISTOGRAM_FIELDS, fields, strict=True))
+    rows["bins"] = [len(one.value_counts) for one in items]
+    rows["octaves"] = [len(one.octave_counts) for one in items]
     counts = np.concatenate([part for h in items for part in (h.value_counts, h.octave_counts)])
     # Apart, the low bytes and the mostly empty rest compress much better.
-    return columns | {"counts_low": counts & 0xFF, "counts_high": counts >> 8}
+    runs = {"counts_low": counts.astype(np.uint8), "counts_high": counts >> 8}
+    return _Table(rows, runs, map(add, rows["bins"], rows["octaves"]))
 
 
 def _histograms_at(columns: Mapping[str, Array], row: int) -> Histograms:
@@ -86,9 +97,10 @@ def _histograms_at(columns: Mapping[str, Array], row: int) -> Histograms:
     )
 
 
-def _unit_columns(items: Sequence[Units]) -> dict[str, Array]:
-    columns = {name: np.concatenate([getattr(one, name) for one in items]) for name in _UNIT_FIELDS}
-    return columns | {"units": np.array([len(one.active) for one in items])}
+def _unit_columns(items: Sequence[Units]) -> _Table:
+    runs = {name: np.concatenate([getattr(one, name) for one in items]) for name in _UNIT_FIELDS}
+    sizes = [len(one.active) for one in items]
+    return _Table({"units": sizes}, runs, sizes)
 
 
 def _units_at(columns: Mapping[str, Array], row: int) -> Units:
@@ -99,16 +111,29 @@ def _units_at(columns: Mapping[str, Array], row: int) -> Units:
     return Units(*shares)
 
 
-def _pack(items: Mapping[int, T], to_columns: Callable[[Sequence[T]], dict[str, Array]]) -> bytes:
-    entries, blocks = [], []
-    for number, group in groupby(sorted(items), lambda series: series // _SERIES_PER_BLOCK):
-        ids = list(group)
-        columns = {"id": np.array(ids), **to_columns([items[series] for series in ids])}
-        block = zlib.compress(pack_columns(columns), 1)
+def _pack(items: Mapping[int, T], to_table: Callable[[Sequence[T]], _Table]) -> bytes:
+    if not (ids := sorted(items)):
+        return _HEAD.pack(0, checksum(b""))
+    table = to_table([items[series] for series in ids])
+    rows = {name: narrowed(np.array(own)) for name, own in {"id": ids, **table.rows}.items()}
+    runs = {name: narrowed(own) for name, own in table.runs.items()}
+    offsets = [0, *accumulate(table.lengths)]
+    entries, blocks, stop = [], [], 0
+    for number, group in groupby(series // _SERIES_PER_BLOCK for series in ids):
+        start, stop = stop, stop + len(list(group))
+        columns = {name: own[start:stop] for name, own in rows.items()}
+        columns |= {name: own[offsets[start] : offsets[stop]] for name, own in runs.items()}
+        block = _deflate(pack_narrow_columns(columns))
         entries.append(_ENTRY.pack(number, len(block), checksum(block)))
         blocks.append(block)
     directory = b"".join(entries)
     return b"".join([_HEAD.pack(len(entries), checksum(directory)), directory, *blocks])
+
+
+def _deflate(data: bytes) -> bytes:
+    """Counts seldom repeat except in runs, and looking for nothing else is faster."""
+    deflater = zlib.compressobj(1, memLevel=6, strategy=zlib.Z_RLE)
+    return deflater.compress(data) + deflater.flush()
 
 
 def _read(

@@ -13,7 +13,8 @@ _TYPES = {
     code.encode(): np.dtype("<" + name)
     for code, name in zip("BHIhqfd", ("u1", "u2", "u4", "i2", "i8", "f4", "f8"), strict=True)
 }
-_INTEGERS = [(code, np.iinfo(dtype)) for code, dtype in _TYPES.items() if dtype.kind != "f"]
+_CODES = {dtype: code for code, dtype in _TYPES.items()}
+_INTEGERS = [(t, np.iinfo(t).min, np.iinfo(t).max) for t in _TYPES.values() if t.kind != "f"]
 _SIZE = struct.Struct("<H")
 _ENTRY = struct.Struct("<cIB")
 _MAX_DIRECTORY_BYTES = 2_048
@@ -22,13 +23,28 @@ _Place = tuple[np.dtype[np.generic], int, int]
 
 
 def pack_columns(columns: Mapping[str, Array]) -> bytes:
-    directory, data = [], []
-    for name, values in columns.items():
-        code = _narrowest(values)
-        directory.append(_ENTRY.pack(code, len(values), len(name)) + name.encode())
-        data.append(values.astype(_TYPES[code]).tobytes())
-    head = b"".join(directory)
-    return b"".join([_SIZE.pack(len(head)), head, *data])
+    return pack_narrow_columns({name: narrowed(values) for name, values in columns.items()})
+
+
+def pack_narrow_columns(columns: Mapping[str, Array]) -> bytes:
+    """For columns that `narrowed` gave, or slices of them."""
+    head = b"".join(
+        _ENTRY.pack(_CODES[values.dtype], len(values), len(name)) + name.encode()
+        for name, values in columns.items()
+    )
+    return b"".join([_SIZE.pack(len(head)), head, *columns.values()])  # type: ignore[list-item]
+
+
+def narrowed(values: Array) -> Array:
+    if values.dtype == np.uint8 or not len(values):
+        return np.ascontiguousarray(values, np.uint8)
+    if values.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            single = values.astype(_TYPES[b"f"])
+        is_exact = not np.count_nonzero((single != values) & ~np.isnan(values))
+        return single if is_exact else values.astype(_TYPES[b"d"])
+    low, high = values.item(values.argmin()), values.item(values.argmax())
+    return values.astype(next(t for t, least, most in _INTEGERS if least <= low and high <= most))
 
 
 class Columns(Mapping[str, Array]):
@@ -70,14 +86,3 @@ def _parse_directory(directory: bytes) -> tuple[dict[str, _Place], int]:
         places[directory[at - length : at].decode()] = (_TYPES[code], count, offset)
         offset += count * _TYPES[code].itemsize
     return places, offset
-
-
-def _narrowest(values: Array) -> bytes:
-    if values.dtype == np.uint8 or not len(values):
-        return b"B"
-    if values.dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            same = (values.astype(np.float32) == values) | np.isnan(values)
-        return b"f" if same.all() else b"d"
-    low, high = int(values.min()), int(values.max())
-    return next(code for code, info in _INTEGERS if info.min <= low and high <= info.max)

@@ -33,6 +33,21 @@ class Flag(enum.IntFlag):
 NO_FLAGS = Flag(0)
 
 
+class Task(NamedTuple):
+    """An array to measure."""
+
+    array: Array
+    unit_axis: int | None = None
+    """Given for a batch of activations, whose units and examples are measured too."""
+    mask: Array | None = None
+    """Booleans over the leading axes; false positions are left out."""
+    more_zeros: int = 0
+    """Zeros that belong to the tensor but are not stored."""
+    flags: Flag = NO_FLAGS
+    minus: Array | None = None
+    """If given, `array - minus` is measured, without ever being held whole."""
+
+
 @dataclass(frozen=True)
 class Stats:
     """`count` is of all values; `min` to `norm` are of the finite ones, and NaN without any."""

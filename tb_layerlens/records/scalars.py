@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
@@ -47,7 +48,7 @@ def pack_scalars(stats: Mapping[int, Stats], metrics: Mapping[str, float]) -> by
     columns = {"id": np.array(list(stats), np.int64)}
     for name in COLUMNS:
         dtype = np.int64 if name in COUNT_COLUMNS else np.float64
-        columns[name] = np.array([getattr(one, name) for one in stats.values()], dtype)
+        columns[name] = np.array(list(map(attrgetter(name), stats.values())), dtype)
     with np.errstate(over="ignore"):  # An estimate has no use for more digits.
         columns["example_spread"] = columns["example_spread"].astype(np.float32)
     columns["metric_names"] = np.frombuffer(json.dumps(list(metrics)).encode(), np.uint8)

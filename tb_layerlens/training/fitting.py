@@ -24,6 +24,9 @@ class Fitting:
         model.make_train_function()  # `fit` has, but a loop around `train_on_batch` has not.
         is_traced = not (model.run_eagerly or tf.config.functions_run_eagerly())
         self._session = Session(options, failures, model, model, is_traced, _name_call)
+        callbacks = private_keras.running_callbacks()
+        if not private_keras.may_assign_between_batches(callbacks):
+            self._session.trust_settings_within_epochs()
         self._steps_per_execution = private_keras.steps_per_execution(model)
         self._wants_batches = not is_traced and private_keras.hands_out_batches(model)
         # A replay needs the batches, so we draw them.
@@ -35,7 +38,7 @@ class Fitting:
         self._train_function: Any = None
         self._scope = contextlib.ExitStack()
         self._scope.enter_context(
-            private_keras.on_callback_error(functools.partial(self.end, has_failed=True))
+            private_keras.on_callback_error(callbacks, functools.partial(self.end, has_failed=True))
         )
 
     def begin_epoch(self, epoch: int, steps: int | None) -> None:
@@ -67,12 +70,13 @@ class Fitting:
         train = self._put_back()
         try:
             one_step = None
-            if hasattr(iterator, "element_spec") and self._goes_step_by_step():
+            if self._goes_step_by_step() and hasattr(iterator, "element_spec"):
                 with self._failures.guard("run the steps of an execution one by one"):
                     one_step = private_keras.one_step_function(self._model, iterator)
             if one_step:
                 return self._step_by_step(one_step, iterator)
-            return self._session.run(lambda: train(iterator), count=self._steps_per_execution)
+            step = functools.partial(train, iterator)
+            return self._session.run(step, count=self._steps_per_execution)
         except (
             StopIteration,
             tf.errors.OutOfRangeError,

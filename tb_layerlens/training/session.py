@@ -74,7 +74,12 @@ class Session:
     def begin_epoch(self) -> None:
         self._epoch_is_due = True
         if self._watch:
-            self._watch.metrics_were_reset()
+            self._watch.journal.metrics_were_reset = True
+
+    def trust_settings_within_epochs(self) -> None:
+        """Saves reading the learning rate before every step, where nothing can have set it."""
+        if self._watch:
+            self._watch.journal.follows_settings = False
 
     def run(
         self, step: Callable[[], T], batch: Batch = (), *, may_log: bool = True, count: int = 1

@@ -1,7 +1,5 @@
 """The device's measurements equal NumPy's, with and without XLA."""
 
-import dataclasses
-
 import keras
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ from tb_layerlens.records.measurement import Flag
 from tb_layerlens.records.measuring import measure
 from tests.capture import test_models, test_training
 from tests.capture.oracle import Case, assert_same_weights, mlp, normal
+from tests.records.arrays import assert_same_measurement
 
 VALUES = normal(8, 5, 6)
 ARRAYS = {
@@ -38,35 +37,21 @@ PACKERS = {
 }
 
 
-def assert_same(device, host):
-    for ours, theirs in zip(
-        dataclasses.astuple(device.stats), dataclasses.astuple(host.stats), strict=True
-    ):
-        np.testing.assert_allclose(
-            ours, theirs, rtol=1e-9, atol=1e-15 * np.nan_to_num(abs(host.stats.max))
-        )
-    for scale in ("by_value", "by_magnitude"):
-        np.testing.assert_equal(
-            getattr(device.histograms, scale)(), getattr(host.histograms, scale)()
-        )
-    np.testing.assert_equal(device.units and vars(device.units), host.units and vars(host.units))
-
-
 @pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
 @pytest.mark.parametrize("name", ARRAYS)
 def test_equal_to_numpy(name, xla):
     array = ARRAYS[name].astype("float32")
     vector = PACKERS[xla](array, -1).numpy()
-    assert_same(device_measuring.unpack(vector, Flag(0)), measure(array, unit_axis=-1))
+    assert_same_measurement(device_measuring.unpack(vector, Flag(0)), measure(array, unit_axis=-1))
 
 
 @pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
 def test_with_a_mask_and_with_channels_first(xla):
     array, mask = np.maximum(VALUES, 0), normal(8, 5) > -0.5
     masked = device_measuring.unpack(PACKERS[xla](array, -1, mask).numpy(), Flag.MASKED)
-    assert_same(masked, measure(array, unit_axis=-1, mask=mask))
+    assert_same_measurement(masked, measure(array, unit_axis=-1, mask=mask))
     first = device_measuring.unpack(PACKERS[xla](array, 1).numpy(), Flag(0))
-    assert_same(first, measure(array, unit_axis=1))
+    assert_same_measurement(first, measure(array, unit_axis=1))
 
 
 @pytest.fixture

@@ -112,12 +112,32 @@ def test_in_the_input(tmp_path, part):
     assert (origin.name, origin.examples) == ({"x": "features", "y": "y"}[part], (2, 3))
 
 
-def test_in_the_update_after_python_changed_the_learning_rate(tmp_path):
+@pytest.mark.parametrize("hook", ["method", "lambda"])
+def test_in_the_update_after_python_changed_the_learning_rate(tmp_path, hook):
     class Spoil(keras.callbacks.Callback):
         def on_train_batch_begin(self, batch, logs=None):
             self.model.optimizer.learning_rate = np.inf if batch == STEP else 0.01 * (1 + batch % 3)
 
-    origin = origin_of(tmp_path, trapped(lambda h, _: h + 1), callbacks=lambda: [Spoil()])
+    def as_lambda():
+        spoil = keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda batch, _: Spoil.on_train_batch_begin(spoil, batch)
+        )
+        return spoil
+
+    make = {"method": Spoil, "lambda": as_lambda}[hook]
+    origin = origin_of(tmp_path, trapped(lambda h, _: h + 1), callbacks=lambda: [make()])
+    assert place(origin) == ("update", "first")
+
+
+def test_in_the_update_after_a_scheduler_changed_it_between_epochs(tmp_path):
+    def scheduler():
+        return [
+            keras.callbacks.LearningRateScheduler(lambda epoch: np.inf if epoch == STEP else 0.01)
+        ]
+
+    x, y = (part[:BATCH] for part in data())
+    fit = {"batch_size": BATCH, "epochs": STEPS}
+    origin = origin_of(tmp_path, trapped(lambda h, _: h + 1), x, y, scheduler, fit=fit)
     assert place(origin) == ("update", "first")
 
 

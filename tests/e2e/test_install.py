@@ -16,16 +16,17 @@ REPOSITORY = Path(__file__).parents[2]
 # The oldest TensorBoard needs these, though it does not say so.
 OF_ITS_TIME = ["setuptools<81", "protobuf<5"]
 USE = """
-import importlib.util, sys, tb_layerlens as ll
+import importlib.util, sys, numpy, tb_layerlens as ll
 assert ll.__file__.startswith(sys.prefix), ll.__file__
 assert not any(map(importlib.util.find_spec, ["tensorflow", "keras"]))
 with ll.Writer("logs/own", strict=True) as writer:
-    writer.add("dense/kernel", "weight", [[1.0, 3.0]], 0)
+    writer.add("dense/kernel", "weight", numpy.float32([[1, 3]]), 0)
 run = ll.read("logs/own")
 assert run.stats("dense/kernel", "weight", 0).mean == 2
 assert run.histogram("dense/kernel", "weight", 0)[0].sum() == 2
 assert run.tensor("dense/kernel", "weight", 0).tolist() == [[1, 3]]
 assert ll.diagnose(ll.read("logs/trained")) is not None
+print(sys.modules["tb_layerlens.records.measuring"].kernel.__name__)
 """
 
 
@@ -65,7 +66,7 @@ def oldest_python():
     return sys.executable
 
 
-@pytest.mark.parametrize("source", ["wheel, newest", "git, oldest"])
+@pytest.mark.parametrize("source", ["wheel, newest", "git, oldest, no compiler"])
 def test_an_install_writes_reads_and_shows(clone, tmp_path, tensorboard, open_tab, source):
     tripwires = tmp_path / "tripwires"
     tripwires.mkdir()
@@ -82,14 +83,16 @@ def test_an_install_writes_reads_and_shows(clone, tmp_path, tensorboard, open_ta
         call(*uv, "build", "--python", python, "--out-dir", tmp_path, clone, env=env)
         wanted = list(tmp_path.glob("*.whl"))  # Built from the source archive.
     else:
-        python = oldest_python()
+        python, env["CC"] = oldest_python(), "false"
         wanted = [f"git+{clone.as_uri()}", *oldest_declared(), *OF_ITS_TIME]
     call(*uv, "venv", "--python", python, venv, env=env)
     call(*uv, "pip", "install", "--python", venv, *wanted, env=env)
 
     shutil.copytree(FORMAT_1, tmp_path / "logs" / "trained")
     outside = {"cwd": tmp_path, "env": env}
-    call(programs / "python", "-c", USE, **outside)
+    is_compiled = source == "wheel, newest" and shutil.which("cc")
+    kernel = call(programs / "python", "-c", USE, **outside).strip()
+    assert kernel.endswith("compiled_kernel" if is_compiled else "numpy_kernel")
     assert "own,0,dense/kernel,weight,2," in call(
         programs / "layerlens", "export", "logs", **outside
     )

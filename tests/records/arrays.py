@@ -1,5 +1,6 @@
 """Arrays that are hard to measure, and exact answers for them."""
 
+import dataclasses
 import math
 from fractions import Fraction
 
@@ -88,6 +89,16 @@ def assert_counts(histogram, values):
         assert edges[-1] == values.max()
         bins = np.searchsorted(edges[1:-1], values, "right")
         assert counts.tolist() == np.bincount(bins, minlength=len(counts)).tolist()
+
+
+def assert_same_measurement(one, other):
+    """Counts, bins and units are equal, and sums equal to rounding."""
+    rounding = 1e-15 * np.nan_to_num(max(abs(other.stats.min), abs(other.stats.max)))
+    numbers = (dataclasses.astuple(found.stats) for found in (one, other))
+    np.testing.assert_allclose(*numbers, rtol=1e-9, atol=rounding)
+    np.testing.assert_equal(one.histograms.by_value(), other.histograms.by_value())
+    np.testing.assert_equal(one.histograms.by_magnitude(), other.histograms.by_magnitude())
+    np.testing.assert_equal(one.units and vars(one.units), other.units and vars(other.units))
 
 
 def _root(value):

@@ -6,6 +6,8 @@ from tb_layerlens.records.measurement import Flag
 from tb_layerlens.records.measuring import measure
 from tests.records.arrays import assert_counts, finite, hard_arrays
 
+pytestmark = pytest.mark.usefixtures("each_kernel")
+
 LARGEST = np.finfo(np.float64).max
 
 

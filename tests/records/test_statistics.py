@@ -5,8 +5,10 @@ import pytest
 from hypothesis import example, given
 
 from tb_layerlens.records.measurement import Flag
-from tb_layerlens.records.measuring import measure, measure_change
+from tb_layerlens.records.measuring import measure
 from tests.records.arrays import assert_exact, hard_arrays
+
+pytestmark = pytest.mark.usefixtures("each_kernel")
 
 LARGEST = np.finfo(np.float64).max
 
@@ -102,7 +104,7 @@ def test_the_change_of_a_large_weight(spoilt):
     old, step = np.random.default_rng(0).normal(size=(2, 200_001)).astype(np.float32)
     new = old + step * 1e-3
     new[5] = np.nan if spoilt else old[5]
-    found = measure_change(old, new)
+    found = measure(new, minus=old)
     assert_exact(found.stats, new - old)
     assert found.stats.flags == Flag.SAMPLED
     np.testing.assert_equal(found.histograms.by_value(), measure(new - old).histograms.by_value())

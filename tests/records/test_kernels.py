@@ -1,0 +1,76 @@
+"""The compiled kernel gives what NumPy's gives, alone and in batches on several threads."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+from tb_layerlens.records import measuring, numpy_kernel
+from tb_layerlens.records.measurement import Flag, Task
+from tests.records.arrays import assert_same_measurement, hard_arrays
+
+# Around the sizes of a vector, a chunk, a block, and the largest tensor that is binned whole.
+SHAPES = [(1, 1), (3, 11), (2, 3, 171), (4_097, 1), (16, 64, 64), (65_537, 1), (9, 3_001, 7)]
+SHAPES += [(2, 16_384), (2, 16_385)]
+BENDS = {
+    "none": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "negative zeros": lambda x: -np.maximum(x, 0),
+    "sparse": lambda x: x * (x > 3),
+    "tanh": lambda x: np.tanh(3 * x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-5 * x)),
+    "narrow": lambda x: 1 + x * 1e-7,
+    "on the cuts": lambda x: np.round(x * 8) / 8,
+    "decades": lambda x: x**21 * 1e-15,
+    "outlier": lambda x: np.where(x == x.flat[0], 1e6, x),
+    "constant": lambda x: x * 0 + 0.1,
+}
+
+
+@st.composite
+def tasks(draw):
+    generator = np.random.default_rng(draw(st.integers(0, 2**32)))
+    shape, scale = draw(st.sampled_from(SHAPES)), draw(st.sampled_from([1, 1, -1, 1e-41, 1e30]))
+    array = (
+        BENDS[draw(st.sampled_from(list(BENDS)))](generator.normal(size=shape)) * scale
+    ).astype(np.float32)
+    how = [
+        {},
+        {"unit_axis": -1},
+        {"unit_axis": 1, "flags": Flag.LOGITS},
+        {"unit_axis": -1, "mask": generator.random(shape[:2]) < 0.7},
+        {"minus": array[::-1]},
+    ]
+    return Task(array, **draw(st.sampled_from(how)))
+
+
+ANY_FLOATS = hnp.arrays("f4", 40, elements=st.floats(width=32, allow_nan=False))
+
+
+@settings(max_examples=1_000, deadline=None)
+@given(tasks() | (hard_arrays() | ANY_FLOATS).map(lambda array: Task(array, unit_axis=-1)))
+def test_equal_to_numpy(compiled_kernel, task):
+    assert_same_measurement(compiled_kernel.measure_all([task])[0], numpy_kernel.measure(task))
+
+
+def test_the_compiled_kernel_does_the_usual_work_itself(compiled_kernel, monkeypatch):
+    monkeypatch.delattr(numpy_kernel, "measure")
+    array = np.float32([[1, 2], [3, 6]])
+    assert measuring.measure(array, unit_axis=-1).stats.mean == 3
+    assert measuring.measure(array.astype(np.float16), minus=array.T).stats.min == -1
+
+
+def test_an_unaligned_array(compiled_kernel):
+    array = np.frombuffer(b"\0" + np.float32([1, 2, 6]).tobytes(), np.float32, offset=1)
+    assert compiled_kernel.measure_all([Task(array)])[0].stats.mean == 3
+
+
+@pytest.mark.usefixtures("each_kernel")
+def test_a_batch_keeps_its_order_across_threads_and_kernels():
+    generator = np.random.default_rng(0)
+    sizes = generator.choice([0, 1, 50, 70_000, 1_500_000], 40)
+    batch = [Task(generator.standard_normal(size, np.float32)) for size in sizes]
+    batch[3:3] = Task(np.float32([1, np.nan])), Task(np.arange(5)), Task(np.ones(2), more_zeros=3)
+    for found, task in zip(measuring.measure_all(batch), batch, strict=True):
+        assert_same_measurement(found, numpy_kernel.measure(task))
