@@ -33,5 +33,8 @@ class Cache:
                 self._bytes -= self._items.popitem(last=False)[1][1]
 
 
-DECODED = Cache(128 * 2**20)
-"""Records, decoded. Shared by all runs, so that memory does not grow with their number."""
+# Shared by all runs, so that memory does not grow with their number.
+DECODED = Cache(32 * 2**20)
+"""Records that small queries decoded: the findings', the newest steps, single tensors."""
+SCANNED = Cache(64 * 2**20)
+"""Those of passes over a whole run. Kept apart, they cannot push out what a refresh needs."""

@@ -126,8 +126,9 @@ class RunData:
     def metrics(self, steps: Iterable[int] | None = None) -> dict[str, tuple[Array, Array]]:
         """Each metric's steps and values. `loss` is that of the step's own batch."""
         found: dict[str, dict[int, float]] = defaultdict(dict)
-        with Query() as query:
-            for parts in self._scalars(self.steps if steps is None else steps):
+        steps = self.steps if steps is None else list(steps)
+        with Query(len(steps)) as query:
+            for parts in self._scalars(steps):
                 for name, value in metrics_at(query, parts).items():
                     found[name][parts[0][1].record.step] = value
         return {
@@ -137,8 +138,10 @@ class RunData:
 
     def non_finite_steps(self) -> list[int]:
         """The steps at which any tensor or metric holds a NaN or an infinity."""
-        places = self._places(format.SCALARS)
-        return sorted({place.record.step for place in places if place.has_non_finite})
+        return sorted(self._non_finite)
+
+    def is_finite_at(self, steps: Iterable[int]) -> bool:
+        return self._non_finite.isdisjoint(steps)
 
     @cached_property
     def snapshots(self) -> Mapping[int, Snapshot]:
@@ -219,6 +222,10 @@ class RunData:
         return NotLoggedError(
             f"The {kind} {name!r} is not logged at step {step!r}. Steps: {listing(steps)}."
         )
+
+    @cached_property
+    def _non_finite(self) -> set[int]:
+        return {place.record.step for place in self._places(format.SCALARS) if place.has_non_finite}
 
     @cached_property
     def _absences(self) -> Mapping[Key, tuple[Absence, int]]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tb_layerlens import storage
-from tb_layerlens.reading.cache import DECODED
+from tb_layerlens.reading.cache import SCANNED
 from tb_layerlens.records import format
 from tb_layerlens.records.header import Record, find_record
 from tb_layerlens.records.scalars import Scalars, unpack_scalars
@@ -112,5 +112,5 @@ def _load_scalars(file: storage.Reader, place: Place) -> Scalars | None:
         scalars = unpack_scalars(place.record.read(file))
     except format.DamagedError:
         return None
-    DECODED.put(place.key, scalars, scalars.memory)
+    SCANNED.put(place.key, scalars, scalars.memory)
     return scalars

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tb_layerlens import storage
 from tb_layerlens.errors import LayerLensError
-from tb_layerlens.reading.cache import DECODED
+from tb_layerlens.reading.cache import DECODED, SCANNED
 from tb_layerlens.reading.event_file import EventFile, Place
 from tb_layerlens.records.documents import unpack_document
 from tb_layerlens.records.format import MAX_QUERY_BYTES, DamagedError
@@ -22,6 +22,7 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError,
 _BLOCK_OVERHEAD = 1_200
 # Else a pass over a run larger than the cache would push out each record before its next use.
 _MOST_CACHED_BY_A_SCAN = 48 * 2**20
+_SMALL_QUERY_BYTES = 12 * 2**20
 
 
 class Query(contextlib.ExitStack):
@@ -29,7 +30,11 @@ class Query(contextlib.ExitStack):
 
     _file: EventFile | None = None
     _spent = 0
-    _fetched = 0
+
+    def __init__(self, steps: int = 1) -> None:
+        """`steps` is how many steps' scalars it will ask for."""
+        super().__init__()
+        self._steps = steps
 
     def spend(self, size: int, on: str) -> None:
         """Refuses before a small, hostile file can fill the memory."""
@@ -40,11 +45,13 @@ class Query(contextlib.ExitStack):
             )
 
     def scalars(self, place: Place) -> Scalars | None:
-        scalars: Scalars | None = DECODED.get(place.key)
-        if scalars is None and (scalars := self.read(place, _scalars)):
-            self._fetched += scalars.memory
-            if self._fetched <= _MOST_CACHED_BY_A_SCAN:
-                DECODED.put(place.key, scalars, scalars.memory)
+        key, in_all = place.key, place.record.size * self._steps
+        own, other = (DECODED, SCANNED) if in_all <= _SMALL_QUERY_BYTES else (SCANNED, DECODED)
+        scalars: Scalars | None = own.get(key)
+        if scalars is None:
+            scalars = other.get(key) or self.read(place, _scalars)
+            if scalars and in_all <= _MOST_CACHED_BY_A_SCAN:
+                own.put(key, scalars, scalars.memory)
         return scalars
 
     def document(self, place: Place, parse: Callable[[dict[str, Any]], T]) -> T | None:

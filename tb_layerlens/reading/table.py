@@ -8,12 +8,15 @@ import numpy as np
 
 from tb_layerlens.reading.attempts import Parts
 from tb_layerlens.reading.query import Query
+from tb_layerlens.reading.stream import Stream
+from tb_layerlens.records.columns import Columns, stacked
 from tb_layerlens.records.measurement import Array, Stats
 from tb_layerlens.records.merging import merge_columns, merge_stats
 from tb_layerlens.records.names import PER_EXAMPLE_KINDS, Key
 from tb_layerlens.records.scalars import COLUMNS
 
 _NORM_NEEDS = ("count", "nan", "inf", "mean", "std")
+_COPIED_AT_ONCE = 2 * 2**20
 _LOSS = re.compile(r"loss(_\d+)?")
 
 
@@ -46,30 +49,40 @@ def build_table(
         return Table(names, table.steps, table.present[again], repeated)
     wanted = set(columns)
     stored = sorted(wanted - {"norm"} | set(_NORM_NEEDS if "norm" in wanted else ()))
-    with Query() as query:
+    with Query(len(steps)) as query:
         size = len(steps) * len(names) * (8 * len({*stored, *wanted}) + 1)
         query.spend(size, f"{len(names):,} tensors at {len(steps):,} steps")
         # Filled step by step, so each step's values lie together; handed out transposed.
         values = {column: np.full((len(steps), len(names)), np.nan) for column in stored}
         present = np.zeros((len(steps), len(names)), bool)
         rows = _Rows(query, [Key(name, kind) for name in names])
+        apart = []
         for at, parts in enumerate(scalars):
             if kind in PER_EXAMPLE_KINDS and parts and parts[0][0] is not parts[-1][0]:
                 merged, present[at] = rows.merged(parts)
                 for column in stored:
                     values[column][at] = merged[column]
             else:
-                rows.fill(parts, values, present, at)
+                apart.append((at, parts))
+        rows.fill(apart, values, present)
     if "norm" in wanted:
         finite = values["count"] - values["nan"]
         finite -= values["inf"]
         with np.errstate(all="ignore"):  # In place: these can be large.
-            norm = np.hypot(values["mean"], values["std"])
+            norm = _hypot(values["mean"], values["std"])
             norm *= np.sqrt(finite, out=finite)
         norm[finite == 0] = 0.0
         values["norm"] = norm
     columns_by_name = {column: values[column].T for column in wanted}
     return Table(names, np.asarray(steps, np.int64), present.T, columns_by_name)
+
+
+def _hypot(a: Array, b: Array) -> Array:
+    """`np.hypot` is slow, and needed only where squares overflow or underflow."""
+    found: Array = np.sqrt(a * a + b * b)
+    unsafe = (found > 1e150) | (found < 1e-150)
+    found[unsafe] = np.hypot(a[unsafe], b[unsafe])
+    return found
 
 
 def stats_at(query: Query, key: Key, parts: Parts) -> Stats | None:
@@ -104,28 +117,38 @@ def metrics_at(query: Query, parts: Parts) -> dict[str, float]:
 
 
 class _Rows:
-    """Copies the statistics of `keys` out of records."""
+    """Copies the statistics of `keys` out of records, many alike records at a time."""
 
     def __init__(self, query: Query, keys: Sequence[Key]) -> None:
         self._query = query
         self._keys = keys
-        self._placements: dict[object, _Placement] = {}
+        self._rows_by_id: dict[Stream, Array] = {}
 
-    def fill(self, parts: Parts, values: Mapping[str, Array], present: Array, at: int) -> None:
-        if len(parts) > 1:  # The lowest worker and the latest record are written last, and so win.
-            parts = sorted(parts, key=lambda part: -part[0].worker)
-        for stream, place in parts:
-            if (record := self._query.scalars(place)) is None:
-                continue
-            if stream not in self._placements:
-                ids = stream.ids(self._query)
-                self._placements[stream] = _Placement([ids.get(key, -1) for key in self._keys])
-                self._query.spend(self._placements[stream].memory, "so many attempts")
-            source, target = self._placements[stream].of(record.columns["id"])
-            if len(source):
-                present[at][target] = True
-                for column, array in values.items():
-                    array[at][target] = record.columns[column].take(source)
+    def fill(
+        self, found: Iterable[tuple[int, Parts]], values: Mapping[str, Array], present: Array
+    ) -> None:
+        """Each of `found` is a place along the arrays' first axis, and the records for it."""
+        alike: dict[tuple[Stream, bytes, bytes], list[tuple[int, Columns]]] = {}
+
+        def copy() -> None:
+            while alike:
+                (stream, *_), records = alike.popitem()
+                self._copy(stream, records, values, present)
+
+        held = 0
+        for at, parts in found:
+            if len(parts) > 1:  # The lowest worker and the latest record come last, and so win.
+                parts = sorted(parts, key=lambda part: -part[0].worker)
+            for stream, place in parts:
+                if (record := self._query.scalars(place)) is None:
+                    continue
+                columns, held = record.columns, held + record.memory
+                likeness = (stream, columns.directory, columns.raw("id").tobytes())
+                alike.setdefault(likeness, []).append((at, columns))
+                if len(parts) > 1 or held > _COPIED_AT_ONCE:
+                    copy()
+                    held = 0
+        copy()
 
     def merged(self, parts: Parts) -> tuple[Mapping[str, Array], Array]:
         """All workers' statistics together, and which keys have any."""
@@ -133,26 +156,38 @@ class _Rows:
         shape = (len(streams), len(self._keys))
         values = {column: np.full(shape, np.nan) for column in COLUMNS}
         present = np.zeros(shape, bool)
-        for at, stream in enumerate(streams):
-            self.fill([part for part in parts if part[0] is stream], values, present, at)
+        by_stream = ([part for part in parts if part[0] is stream] for stream in streams)
+        self.fill(enumerate(by_stream), values, present)
         return merge_columns(values), np.logical_or.reduce(present)
 
+    def _copy(
+        self,
+        stream: Stream,
+        records: Sequence[tuple[int, Columns]],
+        values: Mapping[str, Array],
+        present: Array,
+    ) -> None:
+        rows = self._rows_of(stream).take(records[0][1]["id"], mode="clip")
+        source = np.flatnonzero(rows >= 0)
+        if not len(source):
+            return
+        source = source[rows[source].argsort()]
+        places, target = np.array([at for at, _ in records]), rows[source]
+        # Whole rows are several times faster to assign.
+        is_whole = np.array_equal(target, np.arange(len(self._keys)))
+        cells = places if is_whole else np.ix_(places, target)
+        present[cells] = True
+        alike = [columns for _, columns in records]
+        for column, array in values.items():
+            array[cells] = stacked(alike, column).take(source, axis=1)
 
-class _Placement:
-    """Which rows of a stream's records go to which rows of a table. Most steps agree on that."""
-
-    def __init__(self, wanted_ids: Sequence[int]) -> None:
-        # The last entry stays -1, for all higher ids.
-        self._rows = np.full(max(wanted_ids, default=0) + 2, -1, np.int32)
-        self._rows[wanted_ids] = np.arange(len(wanted_ids))
-        self._rows[-1] = -1
-        self.memory = self._rows.nbytes + 16 * len(wanted_ids)
-        self._last_ids: tuple[str, bytes] | None = None
-
-    def of(self, ids: Array) -> tuple[Array, Array]:
-        if (seen := (ids.dtype.char, ids.tobytes())) != self._last_ids:
-            self._last_ids = seen
-            rows = self._rows.take(ids, mode="clip")
-            self._source = (rows >= 0).nonzero()[0]
-            self._target = rows.take(self._source).astype(np.intp)
-        return self._source, self._target
+    def _rows_of(self, stream: Stream) -> Array:
+        """By the stream's ids; -1 for those not wanted, as is the last entry for all higher ids."""
+        if stream not in self._rows_by_id:
+            ids = stream.ids(self._query)
+            wanted = [ids.get(key, -1) for key in self._keys]
+            rows = self._rows_by_id[stream] = np.full(max(wanted, default=0) + 2, -1, np.int32)
+            rows[wanted] = np.arange(len(wanted))
+            rows[-1] = -1
+            self._query.spend(rows.nbytes, "so many attempts")
+        return self._rows_by_id[stream]

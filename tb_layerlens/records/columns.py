@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -63,11 +63,22 @@ class Columns(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         return np.frombuffer(self._payload, *self._places[name])
 
+    def raw(self, name: str) -> memoryview:
+        dtype, count, offset = self._places[name]
+        return memoryview(self._payload)[offset : offset + count * dtype.itemsize]
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
 
     def __len__(self) -> int:
         return len(self._places)
+
+
+def stacked(alike: Sequence[Columns], name: str) -> Array:
+    """One column of several payloads that have the same directory, as the rows of one array."""
+    dtype, count, _ = layout(alike[0].directory)[name]
+    joined = b"".join([columns.raw(name) for columns in alike])
+    return np.frombuffer(joined, dtype).reshape(len(alike), count)
 
 
 def layout(directory: bytes) -> Mapping[str, _Place]:

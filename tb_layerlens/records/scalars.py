@@ -11,7 +11,7 @@ import numpy as np
 
 from tb_layerlens.records.columns import Columns, layout, pack_columns
 from tb_layerlens.records.format import MAX_SERIES, DamagedError
-from tb_layerlens.records.measurement import Array, Flag, Stats
+from tb_layerlens.records.measurement import Flag, Stats
 
 COUNT_COLUMNS = ("count", "nan", "inf", "zero", "flags")
 VALUE_COLUMNS = ("min", "max", "mean", "std", "example_spread")
@@ -24,7 +24,7 @@ _BYTES_PER_ENTRY = 200
 
 @dataclass(frozen=True)
 class Scalars:
-    columns: Mapping[str, Array]
+    columns: Columns
     """`id` and `COLUMNS` have a row for each tensor."""
     metrics: Mapping[str, float]
     memory: int

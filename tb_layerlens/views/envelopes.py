@@ -16,7 +16,7 @@ _MERGES = {"low": np.fmin, "high": np.fmax, "marks": np.bitwise_or}
 _FLOAT32 = np.finfo(np.float32)
 _ENTRY_BYTES = 1_024
 
-_ENVELOPES = Cache(48 * 2**20)
+_ENVELOPES = Cache(32 * 2**20)
 
 
 def of_kind(

@@ -21,6 +21,7 @@ from tb_layerlens.records.names import (
 PRESENT = 1
 NON_FINITE = 2
 SKIPPED = 4  # Non-finite in a step that the loss scaler skipped, which is no fault.
+_MARKED_BY = ("nan", "inf", "flags")
 
 
 class Metric(NamedTuple):
@@ -45,7 +46,7 @@ METRICS = {
     "gradient_norm": _column("norm", (WEIGHT_GRADIENT, ACTIVATION_GRADIENT)),
     "update_ratio": Metric((UPDATE,), ("norm",), _update_ratio),
     "zeros": Metric(KINDS, ("zero", "count"), lambda _, t: t["zero"] / t["count"]),
-    "non_finite": Metric(KINDS, (), lambda _, t: t["nan"] + t["inf"]),
+    "non_finite": Metric(KINDS, ("nan", "inf"), lambda _, t: t["nan"] + t["inf"]),
     "example_spread": _column("example_spread", (ACTIVATION,)),
 }
 
@@ -59,11 +60,13 @@ def evaluate(
 ) -> tuple[list[Array], Array]:
     """Each metric's values, and the marks that they share, as steps × names."""
     columns = {column for metric in metrics for column in METRICS[metric].columns}
-    table = data.table(kind, columns | {"nan", "inf", "flags"}, names, steps)
+    is_finite = data.is_finite_at(steps)
+    table = data.table(kind, columns if is_finite else {*columns, *_MARKED_BY}, names, steps)
     with np.errstate(all="ignore"):
         values = [METRICS[metric].compute(data, table).T for metric in metrics]
     marks = table.present.T * np.uint8(PRESENT)
-    broken = (table["nan"].T + table["inf"].T) > 0
-    skipped = table["flags"].T[broken].astype(np.int64) & int(Flag.STEP_SKIPPED)
-    marks[broken] |= np.where(skipped, SKIPPED, NON_FINITE).astype(np.uint8)
+    if not is_finite:
+        broken = (table["nan"].T + table["inf"].T) > 0
+        skipped = table["flags"].T[broken].astype(np.int64) & int(Flag.STEP_SKIPPED)
+        marks[broken] |= np.where(skipped, SKIPPED, NON_FINITE).astype(np.uint8)
     return values, marks

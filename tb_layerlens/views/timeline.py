@@ -9,6 +9,7 @@ import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,10 @@ def timeline(
 
     new = steps[kept * stride :]
     at_once = stride * max(1, _CELLS_AT_ONCE // (stride * max(1, rows)))
-    parts = [fill(new[at : at + at_once], stride) for at in range(0, len(new) or 1, at_once)]
+    # The unfinished column is asked for alone, and so stays cached for the next refresh.
+    whole = len(new) - len(new) % stride
+    cuts = [*range(0, whole, at_once), whole, len(new)]
+    parts = [fill(new[a:b], stride) for a, b in pairwise(cuts) if a < b] or [fill(new, stride)]
     ends = np.minimum(np.arange(0, len(new), stride) + stride, len(new)) - 1
     numbers = np.array(new, np.float64)
     arrays = {"first": numbers[::stride], "last": numbers[ends]}

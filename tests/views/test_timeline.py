@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import tb_layerlens as ll
+from tb_layerlens.reading import query
+from tb_layerlens.reading.cache import Cache
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.reading.index import RunIndex
+from tb_layerlens.records.header import Record
 from tb_layerlens.records.names import Key
 from tb_layerlens.views import grid, histograms
 from tb_layerlens.views.metrics import NON_FINITE
@@ -82,6 +85,24 @@ def test_a_refresh_reads_and_sends_only_what_is_new(tmp_path, monkeypatch):
     assert (update.head, update.kept) == (None, 10)
     for name, array in whole.arrays.items():
         assert array.tolist() == before.arrays[name][:10].tolist() + update.arrays[name].tolist()
+
+
+def test_a_run_larger_than_the_caches_is_not_read_again_on_a_refresh(tmp_path, monkeypatch):
+    index = RunIndex(str(tmp_path / "layerlens"))
+    with ll.Writer(tmp_path) as writer:
+        log(writer, range(403, 900))
+        size = index.view().spans[0].streams[0].places["scalars"][0].record.size
+        monkeypatch.setattr(query, "_SMALL_QUERY_BYTES", 32 * size)
+        monkeypatch.setattr(query, "SCANNED", Cache(0))
+        before = peaks(index.view(), Window(16))
+        grid.heatmap(index.view(), "activation", "mean", Window(16), 512)
+        log(writer, range(900, 903))
+    index.refresh()
+
+    read, original = [], Record.read
+    monkeypatch.setattr(Record, "read", lambda r, file: read.append(r) or original(r, file))
+    peaks(index.view(), Window(16, cursor=before.cursor))
+    assert [record.step for record in read if record.topic == "scalars"] == [900, 901, 902]
 
 
 def test_a_cursor_does_not_outlive_the_steps_that_it_names(tmp_path):
