@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 # Before anything imports TensorFlow; subprocesses inherit them.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Else it depends on the processor.
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 
 # The same examples on every run. `--hypothesis-profile=explore` tries new ones, and many more.

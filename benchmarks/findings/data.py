@@ -1,4 +1,4 @@
-"""The tasks: scikit-learn's shipped data sets, in the forms that the networks take."""
+"""The tasks: scikit-learn's data sets, in the forms that the networks take."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -94,6 +94,16 @@ def cancer() -> Task:
 def diabetes(*, raw_targets: bool = False) -> Task:
     x, y = datasets.load_diabetes(return_X_y=True)
     return Task(_standard(x), (y if raw_targets else _standard(y)).astype(np.float32)[:, None])
+
+
+def moons() -> Task:
+    x, y = datasets.make_moons(2_000, noise=0.15, random_state=0)
+    return Task(x.astype(np.float32), y, 2)
+
+
+def friedman() -> Task:
+    x, y = datasets.make_friedman1(2_000, noise=1.0, random_state=0)
+    return Task(_standard(x), _standard(y)[:, None])
 
 
 def tokens() -> Task:

@@ -50,6 +50,18 @@ def cnn(task: Task, extra: Extra = (), depth: int = 2, norm: bool = False, **opt
     return stack(task, *body, layers.MaxPooling2D(), layers.Flatten())
 
 
+def separable(task: Task, extra: Extra = ()) -> Any:
+    """Depthwise blocks with squeeze-and-excite gates, as in a MobileNet."""
+    start = keras.Input(task.shape)
+    x = _through(extra, layers.Conv2D(16, 3, padding="same", name="stem")(start))
+    for _ in range(3):
+        branch = layers.SeparableConv2D(16, 3, padding="same", use_bias=False)(x)
+        branch = layers.ReLU(6)(layers.BatchNormalization(momentum=0.8)(branch))
+        squeezed = layers.Dense(4, "relu")(layers.GlobalAveragePooling2D(keepdims=True)(branch))
+        x = layers.Add()([x, layers.Multiply()([branch, layers.Dense(16, "sigmoid")(squeezed)])])
+    return keras.Model(start, head(task)(layers.GlobalAveragePooling2D()(x)))
+
+
 def residual(task: Task, extra: Extra = (), last_scale: Any = "ones", **options: Any) -> Any:
     start = keras.Input(task.shape)
     x = _through(extra, layers.Dense(48, "relu", name="stem")(start))

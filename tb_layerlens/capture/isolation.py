@@ -1,9 +1,9 @@
 """Keeps our readers from changing how a traced step rounds.
 
-Merely reading a tensor can do that in two ways. TensorFlow's graph optimizer regroups sums and
-products, but only through tensors that have no other reader. And its `AddN` kernel starts from
-whichever input nobody else holds. So we read a recomputed tensor in the first case, and hand the
-step a copy in the second.
+Merely reading a tensor can do that in two ways. TensorFlow's graph optimizer regroups and fuses
+ops, but only through tensors that have no other reader. And its `AddN` kernel starts from whichever
+input nobody else holds. So we read a recomputed tensor in the first case, and hand the step a copy
+in the second.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,13 +12,8 @@ from typing import Any
 import tensorflow as tf
 
 from tb_layerlens.capture import private_tf
+from tb_layerlens.capture.fusions import SUMS, Fusions, aliased, root_of
 
-_SUMS = frozenset({"Add", "AddV2", "AddN"})
-_REGROUPED = _SUMS | {"Sub", "Mul", "RealDiv", "Div", "Neg", "Sqrt"}
-# The optimizer removes these, or they share their input's buffer.
-_ALIASES = frozenset({"Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims"})
-_ALIASES_IF_SAME_SHAPE = frozenset({"Sum", "BroadcastTo", "Tile"})
-_FOLDED_AWAY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 _HELD_ANYWAY = frozenset({"Const", "Placeholder", "ReadVariableOp"})
 
 
@@ -54,15 +49,10 @@ def _upstream(ends: Iterable[Any], known: dict[Any, None]) -> dict[Any, None]:
     return found
 
 
-def _is_alias(op: Any) -> bool:
-    if op.type in _ALIASES_IF_SAME_SHAPE:
-        return bool(op.inputs[0].shape.is_compatible_with(op.outputs[0].shape))
-    return op.type in _ALIASES
-
-
 class _Reader:
     def __init__(self, step: dict[Any, None]) -> None:
         self._step = step
+        self._fusions = Fusions(step)
         self._known: dict[int, Any] = {}
         self._to_copy: dict[int, Any] = {}
 
@@ -77,7 +67,7 @@ class _Reader:
                 waiting += missing
                 continue
             if id(waiting.pop()) not in self._known:
-                self._known[id(one)] = self._recompute(one, len(needs)) if needs else one
+                self._known[id(one)] = self._recompute(one, needs) if needs else one
         return self._known[id(tensor)]
 
     def hand_over_copies(self) -> None:
@@ -94,30 +84,23 @@ class _Reader:
         """The inputs to recompute it from; none if it may be read as it is."""
         if tensor.op not in self._step or not tensor.dtype.is_floating:
             return ()
-        root = tensor
-        while _is_alias(root.op):
-            root = root.op.inputs[0]
-        users = self._users(root)
-        # Several users count too, as the optimizer may first merge them into one.
-        is_regrouped = root.op.type in _REGROUPED and _REGROUPED.issuperset(users)
-        is_summed = root.op.type not in _HELD_ANYWAY and not _SUMS.isdisjoint(users)
-        if is_summed and not is_regrouped:
+        root = root_of(tensor)
+        may_vanish = self._fusions.may_vanish(root)
+        is_summed = root.op.type not in _HELD_ANYWAY and any(
+            user.type in SUMS for user in self._fusions.users(root)
+        )
+        if is_summed and not may_vanish:
             self._to_copy[id(root)] = root
         if root is not tensor:
-            return tensor.op.inputs[:1] if is_regrouped or is_summed else ()
-        return list(tensor.op.inputs) if is_regrouped else ()
+            return [aliased(tensor)] if may_vanish or is_summed else ()
+        return [one for one in tensor.op.inputs if one.dtype.is_floating] if may_vanish else ()
 
-    def _users(self, tensor: Any) -> list[str]:
-        """The types of the step's ops that use its values."""
-        found: list[str] = []
-        for op in tensor.consumers():
-            if op in self._step and op.type not in _FOLDED_AWAY:
-                found += self._users(op.outputs[0]) if _is_alias(op) else [op.type]
-        return found
-
-    def _recompute(self, tensor: Any, count: int) -> Any:
+    def _recompute(self, tensor: Any, sources: Sequence[Any]) -> Any:
         op = tensor.op
         with tf.device(op.device):
             # An op that the optimizer leaves alone, or it would merge ours with the step's again.
-            inputs = [tf.ensure_shape(self._known[id(one)], one.shape) for one in op.inputs[:count]]
-            return private_tf.repeat_op(op, [*inputs, *op.inputs[count:]])
+            ours = {id(one): tf.ensure_shape(self._known[id(one)], one.shape) for one in sources}
+            if op.type == "IdentityN":
+                return ours[id(sources[0])]
+            inputs = [ours.get(id(one), one) for one in op.inputs]
+            return private_tf.repeat_op(op, inputs)[tensor.value_index]

@@ -238,10 +238,10 @@ def rewire(op: Any, index: int, tensor: Any) -> None:
     op._update_input(index, tensor)
 
 
-def repeat_op(op: Any, inputs: Sequence[Any]) -> Any:
-    """The output of a second op like `op`, on other inputs."""
-    attrs, types = dict(op.node_def.attr), [op.outputs[0].dtype]
-    return op.graph._create_op_internal(op.type, inputs, types, attrs=attrs).outputs[0]
+def repeat_op(op: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+    """The outputs of a second op like `op`, on other inputs."""
+    attrs, types = dict(op.node_def.attr), [output.dtype for output in op.outputs]
+    return list(op.graph._create_op_internal(op.type, inputs, types, attrs=attrs).outputs)
 
 
 def branch_graphs(op: Any) -> list[Any]:

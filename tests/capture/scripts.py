@@ -32,6 +32,13 @@ def fit_twice(log_dir, make, **compile_options):
     np.testing.assert_equal(*weights)
 
 
+def endless(log_dir):
+    model = dense_model(tf.keras)
+    model.compile("adam", "mse")
+    lens = ll.LayerLens(log_dir, every=1, examples=BATCH, strict=True)
+    model.fit(X, Y, BATCH, epochs=10**4, shuffle=False, verbose=0, callbacks=[lens])
+
+
 def mirrored(log_dir):
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)

@@ -120,7 +120,7 @@ def test_in_the_update_after_python_changed_the_learning_rate(tmp_path, hook):
 
     def as_lambda():
         spoil = keras.callbacks.LambdaCallback(
-            on_train_batch_begin=lambda batch, _: Spoil.on_train_batch_begin(spoil, batch)
+            on_train_batch_begin=lambda batch, logs: Spoil.on_train_batch_begin(spoil, batch)
         )
         return spoil
 

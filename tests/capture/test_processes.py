@@ -5,15 +5,17 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 
 import tb_layerlens as ll
 from tb_layerlens.records.measurement import Flag
 from tests.capture.oracle import assert_stats
-from tests.capture.scripts import BATCH, X, Y
+from tests.capture.scripts import BATCH, X, Y, dense_model
 
 pytestmark = pytest.mark.slow
 
@@ -80,6 +82,31 @@ def test_two_workers_show_as_one_run(tmp_path):
     gradient = alone.stats("out/kernel", "weight_gradient", 2)
     assert gradient.norm == run.stats("out/kernel", "weight_gradient", 2).norm
     assert not gradient.flags & Flag.PARTIAL
+
+
+def test_a_fit_that_is_killed_keeps_its_steps_and_can_be_resumed(tmp_path):
+    command = [sys.executable, "-m", "tests.capture.scripts", "endless", str(tmp_path)]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as trainer:
+        seen = []
+        try:
+            while len(seen) < 70 and trainer.poll() is None:
+                time.sleep(0.05)
+                seen = [step for run in ll.runs(tmp_path).values() for step in run.steps]
+        finally:
+            trainer.kill()
+    run = ll.read(tmp_path)
+    assert run.steps == list(range(len(run.steps)))
+    assert len(run.steps) >= len(seen) >= 70
+    for step in run.snapshot_steps:
+        assert_whole_batch(run, step, rtol=1e-4)
+    assert run.snapshot_steps[:3] == [0, 4, 16]
+
+    model = dense_model(keras)
+    model.compile("adam", "mse")
+    resumed = ll.LayerLens(tmp_path, every=1, initial_step=50, strict=True)
+    model.fit(X, Y, BATCH, verbose=0, callbacks=[resumed])
+    assert ll.read(tmp_path).steps == list(range(54))
+    assert ll.read(tmp_path, attempt=0).steps == run.steps
 
 
 def test_tf_keras(tmp_path):

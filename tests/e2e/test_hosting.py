@@ -1,13 +1,16 @@
 """The tab in other surroundings, and with a stranger's logs."""
 
 import re
+import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+import tensorboard_data_server
 from playwright.sync_api import expect
 
 import tb_layerlens as ll
@@ -61,6 +64,27 @@ def test_inside_a_notebook_frame_of_another_origin(notebook, new_page):
     expect(tab.get_by_label("Run", exact=True)).to_have_value("good/digits")
     expect(tab.get_by_role("img", name="Histograms over time").first).to_be_visible()
     expect(tab.locator("html")).to_have_class("dark")
+
+
+def test_a_data_provider_without_files(logs, tmp_path, tensorboard, open_tab):
+    """TensorBoard's own data server, started apart, is such a provider."""
+    port_file = tmp_path / "port"
+    flags = [
+        f"--logdir={logs / 'good'}",
+        "--host=127.0.0.1",
+        "--port=0",
+        f"--port-file={port_file}",
+    ]
+    command = [tensorboard_data_server.server_binary(), *flags, "--die-after-stdin"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as provider:
+        while not (port_file.exists() and port_file.read_text().endswith("\n")):
+            assert provider.poll() is None
+            time.sleep(0.05)
+        remote = f"--grpc_data_provider=127.0.0.1:{port_file.read_text().strip()}"
+        frame = open_tab(tensorboard(None, remote)).frame
+        expect(frame.get_by_text("a provider without files")).to_be_visible()
+        frame = open_tab(tensorboard(None, remote, f"--layerlens_logdir={logs / 'good'}")).frame
+        expect(frame.get_by_role("img", name="by layer and step")).to_be_visible()
 
 
 def test_one_bad_run_breaks_no_other(server, open_tab):

@@ -71,7 +71,6 @@ def test_a_refresh_reads_and_sends_only_what_is_new(tmp_path, monkeypatch):
         log(writer, range(41))
         before = peaks(view(tmp_path), Window(16))
         log(writer, range(41, 50))
-    whole = peaks(view(tmp_path), Window(16))
 
     read, table = [], RunData.table
 
@@ -83,6 +82,7 @@ def test_a_refresh_reads_and_sends_only_what_is_new(tmp_path, monkeypatch):
     update = peaks(view(tmp_path), Window(16, cursor=before.cursor))
     assert read == list(range(40, 50))
     assert (update.head, update.kept) == (None, 10)
+    whole = peaks(view(tmp_path), Window(16))
     for name, array in whole.arrays.items():
         assert array.tolist() == before.arrays[name][:10].tolist() + update.arrays[name].tolist()
 
