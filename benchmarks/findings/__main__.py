@@ -15,25 +15,12 @@ from typing import Any
 import tensorflow as tf
 
 import tb_layerlens as ll
-from benchmarks.findings import (
-    fresh,
-    further_healthy,
-    further_sick,
-    held_out_healthy,
-    held_out_sick,
-    tuning_healthy,
-    tuning_sick,
-)
+from benchmarks.findings import held_out, tuning
 from benchmarks.findings.case import LEAST_SKILL, Case
 from benchmarks.findings.training import Trainer
 from tb_layerlens.findings.finding import NOTE, Finding
 
-_SETS = {
-    "tuning": [*tuning_sick.CASES, *tuning_healthy.CASES],
-    "held_out": [*held_out_sick.CASES, *held_out_healthy.CASES],
-    "fresh": [*fresh.CASES],
-    "further": [*further_sick.CASES, *further_healthy.CASES],
-}
+_SETS = {"tuning": tuning.CASES, "held_out": held_out.CASES}
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,8 @@ class Suspect:
     """The last step at which a symptom can begin."""
     latent: bool = False
     """A note that becomes as grave as what it explains. Other notes explain only their own kind."""
+    cut: str | None = None
+    """Where its gradient stops. Branches that are cut off at one place have one cause."""
 
     @property
     def is_harmless(self) -> bool:
@@ -79,6 +81,7 @@ def _split(
     rest: list[Suspect] = []
     for other in others:
         on_its_path = connected is None or other.everywhere or other.finding.layer in connected
+        on_its_path |= root.cut is not None and root.cut == other.cut
         (explained if on_its_path and _explains(root, other, slack) else rest).append(other)
     return explained, rest
 

@@ -21,11 +21,11 @@ NAMES = [
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_the_planted_cause_is_the_only_fault(name, tmp_path):
-    from benchmarks.findings import tuning_healthy, tuning_sick
+    from benchmarks.findings import tuning
     from benchmarks.findings.case import LEAST_SKILL
     from benchmarks.findings.training import Trainer
 
-    (case,) = (case for case in tuning_sick.CASES + tuning_healthy.CASES if case.name == name)
+    (case,) = (case for case in tuning.CASES if case.name == name)
     skill = case.train(Trainer(str(tmp_path), 0, {}))
     faults = [finding for finding in ll.diagnose(tmp_path) if finding.severity != "note"]
     if case.planted:

@@ -235,3 +235,36 @@ def test_a_sign_that_passes_its_gradient_straight_through_is_not_saturated(found
     assert found(signs, CHAIN, {"b": None}) == []
     squashed = signs | {"a activation_gradient": times(0.05)}
     assert found(squashed, CHAIN, {"b": None}) == [("warning", "saturation", "b")]
+
+
+def noisy(step):
+    """A loss that seems to fall by chance."""
+    return {"loss": 2.0 if step < 50 else 1.2}
+
+
+def test_a_noisy_loss_excuses_neither_still_weights_nor_a_faded_gradient(found):
+    assert found({"* update": times(1e-4)}, metrics=noisy)[0][1] == "update_too_small"
+    fading = {"a activation_gradient": times(1e-4), "b activation_gradient": times(1e-2)}
+    assert found(fading, metrics=noisy) == []
+    flat_outputs = {f"{name} activation": lambda v, _: 1 + 1e-5 * v for name in ("b", "out")}
+    assert found(fading | flat_outputs, metrics=noisy) == [("warning", "vanishing_gradient", "a")]
+
+
+def test_a_gradient_that_faded_before_it_was_blocked(found):
+    changes = {
+        "a activation_gradient": lambda values, step: values * 1e-8 * (step < 2),
+        "b activation_gradient": times(1e-4),
+        "b activation": lambda values, step: dead(20 * (step >= 2))(values, step),
+    }
+    assert found(changes, CHAIN, {"b": "relu"}) == [("error", "vanishing_gradient", "a")]
+
+
+def test_an_update_that_wipes_out_the_weights_is_a_fault_if_little_is_learned(found):
+    burst = {"b update": lambda values, step: values * (2_000 if step == 0 else 1)}
+    assert found(burst, metrics=noisy) == [("warning", "update_too_large", "b")]
+
+
+def test_branches_that_are_cut_off_at_one_place_are_one_finding(found):
+    absences = {Key(f"{name}/kernel", "weight_gradient"): DISCONNECTED for name in "ab"}
+    absences |= {Key(name, "activation_gradient"): DISCONNECTED for name in "ab"}
+    assert found({}, TOWERS, absences=absences) == [("warning", "no_gradient", "b")]

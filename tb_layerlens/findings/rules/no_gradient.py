@@ -12,7 +12,7 @@ from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.findings.finding import NOTE, WARNING, Finding, Severity, shown_by
 from tb_layerlens.findings.wording import since
 from tb_layerlens.records.measurement import DISCONNECTED, NOT_REQUESTED
-from tb_layerlens.records.names import WEIGHT, WEIGHT_GRADIENT, Key, owner
+from tb_layerlens.records.names import ACTIVATION_GRADIENT, WEIGHT, WEIGHT_GRADIENT, Key, owner
 
 RULE = "no_gradient"
 CHECKS = "Trainable weights cut off from the loss"
@@ -35,11 +35,14 @@ def _absent(evidence: Evidence) -> Iterator[Suspect]:
             by_layer[weight.layer if weight else owner(key), why.code].append(key)
     for (layer, code), keys in by_layer.items():
         names, step = listing([key.name for key in keys], 6), min(map(data.absent_since, keys))
+        cut = _cut_after(evidence, layer) if code == DISCONNECTED.code else None
         if code == DISCONNECTED.code:
+            place = f"The gradient gets back as far as {cut}. Look in it and just before it"
             message = f"{layer} is trainable but cut off from the loss: no gradient reaches {names}"
             advice = (
-                "Look after it for stop_gradient, argmax, rounding, a cast to integers, a trip "
-                "through NumPy, or an output that nothing uses. If it should not learn, freeze it."
+                f"{place if cut else 'Look after it'} for stop_gradient, argmax, rounding, a cast "
+                "to integers, a trip through NumPy, or an output that nothing uses. If the layer "
+                "should not learn, freeze it."
             )
         else:
             message = f"{layer} is trainable, but the step asks for no gradient of {names}"
@@ -55,7 +58,15 @@ def _absent(evidence: Evidence) -> Iterator[Suspect]:
             kind=WEIGHT,
             metric="gradient_norm",
         )
-        yield Suspect(finding, Cause.DISCONNECTED)
+        yield Suspect(finding, Cause.DISCONNECTED, cut=cut)
+
+
+def _cut_after(evidence: Evidence, layer: str) -> str | None:
+    """The first layer after it whose output has a gradient."""
+    model = evidence.model
+    graded = {series.layer for series in evidence[ACTIVATION_GRADIENT].series}
+    later = model.layers_around(layer, forward=True) & graded
+    return min(later, key=model.order.__getitem__, default=None)
 
 
 def _always_zero(evidence: Evidence) -> Iterator[Suspect]:

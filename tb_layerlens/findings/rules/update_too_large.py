@@ -19,10 +19,10 @@ CHECKS = "Updates as large as the weights themselves"
 
 _AFTERMATH_STEPS = 50
 _FEWEST_VALUES = 16
-_VIOLENT = 5
+_VIOLENT, _OVERWHELMING = 5, 15
 """Times the threshold."""
 _LEAP, _GREAT_LEAP = 3, 10
-_RECOVERED_FALL = 0.1
+_RECOVERED_FALL, _FULL_FALL = 0.1, 0.75
 
 
 def check(evidence: Evidence) -> Iterator[Suspect]:
@@ -45,12 +45,15 @@ def check(evidence: Evidence) -> Iterator[Suspect]:
 def _did_harm(evidence: Evidence, peaks: Array, at: int, end: int) -> bool:
     """As far as updates and loss tell. Units that died of it are added as its symptoms."""
     progress, limit = evidence.progress, evidence.limits.large_update
-    violent = bool(largest(peaks[at : end + 1]) >= _VIOLENT * limit)
+    peak = largest(peaks[at : end + 1])
+    violent = bool(peak >= _VIOLENT * limit)
     waited = evidence.span >= evidence.limits.patience
     if progress.stalled(at) or (waited and evidence.lately(peaks) >= limit):
         return True
     if not progress.known:
         return violent
+    if peak >= _OVERWHELMING * limit and progress.fall(at) < _FULL_FALL:
+        return True  # Nothing is left of the weights, even if the model learns a little.
     before = progress.before(at)
     leap = 1 + (largest(progress.loss[at : end + 3]) - before) / np.abs(before)
     unrecovered = (waited or violent) and progress.fall(at) < _RECOVERED_FALL

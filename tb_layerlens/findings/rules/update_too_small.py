@@ -24,6 +24,7 @@ _REAL_GRADIENT = 1e-3
 _WARM_UP_GROWTH = 1.3
 _LATE_ONSET = 0.25
 _SOME_FALL = 0.25
+_NO_WAY_AT_ALL = 5e-4
 
 
 def check(evidence: Evidence) -> Iterator[Suspect]:
@@ -46,9 +47,10 @@ def _whole_model(evidence: Evidence, ratios: Array) -> Suspect | None:
     at = onset(fastest < limit, ~np.isnan(fastest))
     # A rate that decays towards the end is a schedule; one that is gone at once is a mistake.
     late = evidence.step(at) - evidence.step(0) > _LATE_ONSET * evidence.span
-    if late or progress.fall() > _SOME_FALL:
-        return None
-    if evidence.span >= evidence.limits.patience and progress.known and not progress.stalled(at):
+    waited = evidence.span >= evidence.limits.patience and progress.known
+    falls = progress.fall() > _SOME_FALL or (waited and not progress.stalled(at))
+    # Where the weights have hardly moved in all, a fall of the loss is the noise of its batches.
+    if late or (falls and not largest(fastest) * evidence.span < _NO_WAY_AT_ALL):
         return None
     row = int(np.nanargmax(np.nan_to_num(evidence.lately(ratios), nan=-1)))
     ratio = float(evidence.lately(ratios[row]))

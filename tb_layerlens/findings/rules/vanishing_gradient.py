@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tb_layerlens.findings.arrays import onset, where
+from tb_layerlens.findings.arrays import median, onset, where
 from tb_layerlens.findings.causes import Cause, Suspect
 from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.findings.finding import WARNING, shown_by
 from tb_layerlens.findings.gradient_flow import GradientFlow, gradient_flow
 from tb_layerlens.findings.wording import number, since, with_loss
 from tb_layerlens.records.measurement import Array
+from tb_layerlens.records.names import ACTIVATION
 
 RULE = "vanishing_gradient"
 CHECKS = "Gradients that fade on the way to the first layers"
@@ -24,10 +25,14 @@ def check(evidence: Evidence) -> Iterator[Suspect]:
     flow, model = gradient_flow(evidence), evidence.model
     # Outputs in the thousands have gradients in the thousandths, and lack nothing.
     ratios = flow.norm * np.maximum(flow.scale, 1) / flow.at_output
-    ratio = evidence.lately(ratios)
-    limit = evidence.limits.vanishing_ratio * (
-        _WITH_STALLED_LOSS if evidence.progress.stalled() else 1
-    )
+    at_first, judged = ratios[:, 0], evidence.recent
+    # Units die of a faded signal, and then block the gradient: the fading shows only before that.
+    began_faded = (at_first > 0) & (at_first < evidence.limits.vanishing_ratio)
+    if (began_faded & (evidence.lately(ratios) == 0)).any():
+        judged = slice(1)
+    ratio = median(ratios[:, judged])
+    is_stuck = evidence.progress.stalled() or _ignores_its_input(evidence)
+    limit = evidence.limits.vanishing_ratio * (_WITH_STALLED_LOSS if is_stuck else 1)
     starved = [
         row
         for row in where(ratio < limit)
@@ -39,10 +44,19 @@ def check(evidence: Evidence) -> Iterator[Suspect]:
             continue
         path = _strongest_path(flow, ratio, row)
         covered.update(path)
-        if suspect := _examine(evidence, flow, ratios, ratio, path, limit):
+        if suspect := _examine(evidence, flow, ratios, ratio, judged, path, limit):
             yield suspect
             later = model.reach(flow.series[row].name, forward=True)
             covered.update(other for other in starved if flow.series[other].name in later)
+
+
+def _ignores_its_input(evidence: Evidence) -> bool:
+    """As good as a stalled loss, and not blurred by the noise of batches."""
+    outputs = evidence[ACTIVATION]
+    if not outputs.series or evidence.span < evidence.limits.patience:
+        return False
+    shares = evidence.lately(outputs["example_spread"][-2:] / outputs.rms[-2:])
+    return bool((shares < evidence.limits.collapse_ratio).all())
 
 
 def _strongest_path(flow: GradientFlow, ratio: Array, row: int) -> list[int]:
@@ -57,6 +71,7 @@ def _examine(
     flow: GradientFlow,
     ratios: Array,
     ratio: Array,
+    judged: slice,
     path: list[int],
     limit: float,
 ) -> Suspect | None:
@@ -79,7 +94,7 @@ def _examine(
 
     series = flow.series[path[0]]
     at = onset(ratios[path[0]] < 10 * max(limit, ratio[path[0]]), ~np.isnan(ratios[path[0]]))
-    here, there = evidence.lately(flow.norm[path[0]]), evidence.lately(flow.at_output[path[0]])
+    here, there = (median(norm[path[0], judged]) for norm in (flow.norm, flow.at_output))
     how = (
         f"Most of it is lost in {culprit.name}."
         if abrupt

@@ -1,4 +1,4 @@
-"""Trainings with a planted fault that the thresholds were not tuned on."""
+"""Each fault in further families of networks, and with other causes."""
 
 import keras
 import numpy as np

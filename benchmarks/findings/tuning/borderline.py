@@ -1,4 +1,4 @@
-"""Trainings written after the last change to the rules, around what the held-out set missed."""
+"""Trainings, sick and healthy, that lie close to the border between two answers."""
 
 import keras
 import numpy as np

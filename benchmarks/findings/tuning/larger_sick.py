@@ -162,7 +162,7 @@ def small_batches_at_a_tiny_rate(trainer: Trainer) -> float:
     return trainer.fit(task, nets.mlp(task), Adam(1e-8), steps=300, batch=4)
 
 
-@CASES.add(Planted("no_gradient", ["embed"]))
+@CASES.add(Planted("no_gradient", ["embed", "positions/table"]))
 def stopped_embedding(trainer: Trainer) -> float:
     task = data.tokens()
     return trainer.fit(task, nets.transformer(task, [faults.apply(tf.stop_gradient)]), steps=60)

@@ -1,4 +1,4 @@
-"""Healthy trainings that the thresholds were not tuned on."""
+"""Healthy trainings of further families, on other data."""
 
 import keras
 import tensorflow as tf

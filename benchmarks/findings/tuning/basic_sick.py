@@ -1,4 +1,4 @@
-"""Trainings with a planted fault that the thresholds were tuned on."""
+"""The plainest form of each fault."""
 
 import numpy as np
 import tensorflow as tf

@@ -1,4 +1,4 @@
-"""Healthy trainings that the thresholds were tuned on, chosen to resemble faults."""
+"""Healthy trainings, each chosen to resemble a fault."""
 
 from dataclasses import replace
 
