@@ -150,5 +150,5 @@ def float16_separable_cnn(trainer: Trainer) -> float:
 
 @CASES.add()
 def own_loop_with_a_residual_network(trainer: Trainer) -> float:
-    task = data.moons()
+    task = data.wine()
     return trainer.loop(task, nets.residual(task), steps=400)
