@@ -1,16 +1,17 @@
-"""One network that learns, and three with a mistake that people really make."""
+"""One network that learns, and four with a mistake that people really make."""
 
 import keras
 from keras import layers
 
 
-def healthy() -> keras.Model:
+def healthy(hidden_bias: float = 0.0) -> keras.Model:
     """Two convolutional blocks, with batch normalization and dropout."""
+    bias = keras.initializers.Constant(hidden_bias)
     body = [
         _block("block1", 16),
         _block("block2", 32),
         layers.Flatten(name="flatten"),
-        layers.Dense(64, activation="relu", name="hidden"),
+        layers.Dense(64, activation="relu", bias_initializer=bias, name="hidden"),
         layers.Dropout(0.2, name="dropout"),
     ]
     return _classifier(body, keras.optimizers.Adam(1e-3))
@@ -23,6 +24,11 @@ def vanishing() -> keras.Model:
 
 
 def dead_units() -> keras.Model:
+    """The healthy network, but one layer's bias starts far below zero. Compare the two runs."""
+    return healthy(hidden_bias=-10)
+
+
+def high_rate() -> keras.Model:
     """A learning rate so high that the first updates push the ReLU units below zero for good."""
     body = [layers.Dense(64, activation="relu", name=f"dense{i}") for i in range(1, 4)]
     return _classifier([layers.Flatten(name="flatten"), *body], keras.optimizers.Adam(0.3))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tb_layerlens as ll
 
-RUNS = ("healthy", "vanishing", "dead_units", "nan")
+RUNS = ("healthy", "vanishing", "dead_units", "high_rate", "nan")
 EPOCHS = 10
 BATCH_SIZE = 32
 

@@ -19,15 +19,19 @@ def test_one_network_learns_and_the_others_show_their_faults(tmp_path, monkeypat
     train.main()
     printed = re.findall(r"(\w+): validation accuracy ([\d.]+)%", capsys.readouterr().out)
     learned = {name: float(accuracy) > 95 for name, accuracy in printed}
-    assert learned == {"healthy": True, "vanishing": False, "dead_units": False, "nan": False}
+    assert learned == {name: name == "healthy" for name in train.RUNS}
 
     runs = ll.runs(tmp_path)
     assert rules(runs["healthy"]) == set()
     assert "vanishing_gradient" in rules(runs["vanishing"])
-    assert "dead_units" in rules(runs["dead_units"])
+    assert [(one.rule, one.layer) for one in ll.diagnose(runs["dead_units"])] == [
+        ("dead_units", "hidden")
+    ]
+    assert {"update_too_large", "dead_units"} <= rules(runs["high_rate"])
+    assert "The loss leapt" in ll.diagnose(runs["high_rate"])[0].message
     first = ll.diagnose(runs["nan"])[0]
     assert (first.rule, first.layer) == ("non_finite", "log")
     assert first.step > 20  # It learns for a while first.
 
     train.main()
-    assert capsys.readouterr().out.count("already trained") == 4
+    assert capsys.readouterr().out.count("already trained") == len(train.RUNS)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tb_layerlens.findings.arrays import median
+from tb_layerlens.findings.arrays import largest, median
 from tb_layerlens.records.measurement import Array
 
 _LEARNED_FALL = 0.5
 _STALLED_FALL = 0.25
 _STILL_FALLING = 0.02
 _START_STEPS = 3
+_LEAP = 10
 
 
 def is_loss(metric: str) -> bool:
@@ -68,4 +69,10 @@ class Progress:
         return bool(median(early) - median(late) < _STILL_FALLING * abs(median(early)))
 
     def sentence(self, at: int = 0) -> str:
-        return f"The loss went from {self.before(at):.3g} to {self.final:.3g}."
+        start, peak = self.before(at), float(largest(self.loss[at:]))
+        first, last = f"{start:.3g}", f"{self.final:.3g}"
+        if peak > _LEAP * max(abs(start), abs(self.final)):
+            return f"The loss leapt from {first} to {peak:.3g}, and ended at {last}."
+        if first == last:
+            return f"The loss stayed at {last}."
+        return f"The loss went from {first} to {last}."

@@ -1,5 +1,9 @@
 """What a training prints: where a NaN began, and the findings at its end."""
 
+import os
+import shlex
+import subprocess
+
 from tb_layerlens import storage
 from tb_layerlens.findings.diagnose import find
 from tb_layerlens.reading.index import RunIndex
@@ -22,5 +26,7 @@ def print_findings(location: str) -> None:
     for finding in findings[:_MOST_FINDINGS]:
         lines.append(f"  {finding.severity}: {printable(finding.message)}")
         lines.append(f"    {printable(finding.advice)}")
-    lines.append(f"See the LayerLens tab: tensorboard --logdir {printable(location)}")
+    quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    command = quote(["tensorboard", "--logdir", printable(location)])
+    lines.append(f"See the LayerLens tab: {command}")
     print("\n".join(lines), flush=True)

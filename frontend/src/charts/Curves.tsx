@@ -1,6 +1,6 @@
 /** One number over steps, for a run and the run that it is compared with. */
 import { useCallback, useMemo } from "preact/hooks";
-import { valueAxis } from "../lib/axis";
+import { logAxisWithZero, valueAxis } from "../lib/axis";
 import { formatSteps } from "../lib/format";
 import { type Cell, NON_FINITE, PRESENT } from "../lib/grid";
 import { describeCell, type Fact, Facts } from "./Facts";
@@ -31,8 +31,9 @@ function fitAxis(cells: Cell[], positive: boolean, format: Props["format"]) {
   const log = positive && low >= 0 && high / least > LOG_FROM_RATIO;
   const tight = valueAxis(log ? least : low, high, { log });
   const [from, to] = [tight.valueAt(-HEADROOM), tight.valueAt(1 + HEADROOM)];
-  const floor = low >= 0 ? Math.max(0, from) : from;
-  return valueAxis(floor, Math.min(to, Number.MAX_VALUE), { log, vertical: true, format });
+  const top = Math.min(to, Number.MAX_VALUE);
+  if (log && low === 0) return logAxisWithZero(from, top);
+  return valueAxis(low >= 0 ? Math.max(0, from) : from, top, { log, vertical: true, format });
 }
 
 export function Curves(props: Props) {

@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { type Axis, stepAxis, valueAxis } from "./axis";
+import { type Axis, logAxisWithZero, stepAxis, valueAxis } from "./axis";
 
 const labels = (axis: Axis, count: number) => axis.ticks(count).map((tick) => tick.label);
 
@@ -42,4 +42,11 @@ test("steps are labelled at round numbers", () => {
   assert.deepEqual(labels(axis, 5), ["0", "50", "100", "150"]);
   assert.deepEqual(labels(axis, 14).slice(0, 6), ["0", "20", "40", "60", "80", "100"]);
   assert.deepEqual(labels(stepAxis([47, 141, 235]), 5), ["47", "141", "235"]);
+});
+
+test("zero has a place of its own under a log axis", () => {
+  const axis = logAxisWithZero(1e-4, 1);
+  assert.deepEqual(axis.ticks(5)[0], { position: axis.position(0), label: "0" });
+  assert.ok(axis.position(0) - axis.position(1e-4) > 0.1);
+  assert.ok(Math.abs(axis.valueAt(axis.position(0.01)) - 0.01) < 1e-12);
 });

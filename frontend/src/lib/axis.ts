@@ -89,6 +89,22 @@ export function valueAxis(from: number, to: number, options: ValueOptions = {}):
   };
 }
 
+const ROOM_FOR_ZERO = 0.15;
+
+/** A vertical log axis with zero set apart at its foot, so that it is not read as a small number. */
+export function logAxisWithZero(from: number, to: number): ValueAxis {
+  const above = valueAxis(from, to, { log: true, vertical: true });
+  const share = 1 - ROOM_FOR_ZERO;
+  return {
+    position: (value) => (value === 0 ? 1 : above.position(value) * share),
+    valueAt: (at) => (at > share ? 0 : above.valueAt(at / share)),
+    ticks: (count) => [
+      { position: 1, label: "0" },
+      ...above.ticks(count * share).map((tick) => ({ ...tick, position: tick.position * share })),
+    ],
+  };
+}
+
 export interface StepAxis extends Axis {
   /** The middle of the step's slot; a step that was not logged lies between its neighbours. */
   position(step: number): number;

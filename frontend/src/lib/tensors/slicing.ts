@@ -46,6 +46,8 @@ export function defaultPlane(shape: Index, batch: boolean): Plane {
   if (rank < 2) return { rows: rank === 1 ? 0 : null, columns: null };
   if (rank > 3 && batch) return imagePlane(shape, batch);
   if (endsInKernel(shape)) return { rows: 0, columns: 1 };
+  const [rows, columns] = [...shape.keys()].filter((axis) => shape[axis] !== 1).slice(-2);
+  if (rows !== undefined && columns !== undefined) return { rows, columns };
   return { rows: rank - 2, columns: rank - 1 };
 }
 

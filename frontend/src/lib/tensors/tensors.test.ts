@@ -35,6 +35,7 @@ test("an index finds its value in a region, whichever axes are shown", () => {
 
 test("the first axes shown suit the tensor", () => {
   assert.deepEqual(defaultPlane([3, 3, 8, 16], false), { rows: 2, columns: 3 });
+  assert.deepEqual(defaultPlane([3, 3, 1, 16], false), { rows: 1, columns: 3 });
   assert.deepEqual(defaultPlane([2, 8, 8, 16], true), { rows: 1, columns: 2 });
   assert.deepEqual(imagePlane([3, 3, 8, 8], false), { rows: 0, columns: 1 });
   assert.deepEqual(imagePlane([64, 3, 7, 7], false), { rows: 2, columns: 3 });

@@ -4,11 +4,13 @@ import { Notice } from "../../charts/controls";
 import { formatCount, plural } from "../../lib/format";
 import type { Box } from "../../lib/graph/diagram";
 import { describeRetracing } from "../../lib/graph/retracing";
-import { layerValues } from "../../state/health";
+import { findings, layerValues } from "../../state/health";
 import { BoxLink, Facts, type Row } from "./Facts";
 import type { Shown } from "./GraphView";
 import { worstMember } from "./health";
 import type { Sources } from "./source";
+
+const MOST_FINDINGS = 3;
 
 interface Props {
   shown: Shown;
@@ -22,6 +24,8 @@ export function Summary({ shown: { explorer }, sources, reveal }: Props) {
   const retracing = describeRetracing(traces);
   const hidden = explorer.scene.value?.hidden.size ?? 0;
   const worst = worstMember(diagram, diagram.root);
+  const found = diagram.noun === "layer" ? (findings.value.data?.findings ?? []) : [];
+  const faults = found.filter(({ severity }) => severity !== "note").slice(0, MOST_FINDINGS);
   const folded = useMemo(
     () => diagram.boxes.filter((box) => box.copies > 1).sort((a, b) => b.copies - a.copies),
     [diagram],
@@ -35,7 +39,12 @@ export function Summary({ shown: { explorer }, sources, reveal }: Props) {
           {diagram.noun === "op" ? "not counting constants" : plural(parameters, "parameter")}
         </span>
       </section>
-      {worst && (
+      {faults.map((finding) => (
+        <Notice key={finding.message} tone={finding.severity}>
+          {finding.message}
+        </Notice>
+      ))}
+      {worst && faults.length === 0 && (
         <Facts
           title={`${layerValues.value?.metric.label} at this step`}
           rows={[["Stands out most", <BoxLink key="worst" box={worst} reveal={reveal} />]]}
