@@ -161,7 +161,8 @@ def without(bench: Bench) -> dict[str, Any]:
             outputs = every_output(bench.x, training=True)
             loss = bench.loss(bench.y, outputs[-1])
         gradients = tape.gradient(loss, [*outputs, *model.trainable_weights])
-        return [*outputs, *map(tf.convert_to_tensor, gradients), *(w.value for w in model.weights)]
+        dense = [tf.convert_to_tensor(one) for one in gradients if one is not None]
+        return [*outputs, *dense, *(weight.value for weight in model.weights)]
 
     def by_hand() -> None:
         with tf.summary.create_file_writer(str(bench.folder / "hand")).as_default(0):

@@ -16,6 +16,7 @@
 /* Equal neighbours would wait for each other at one counter, so they take turns among tables. */
 #define TABLES 4
 #define CHUNK 1024
+#define COLUMNS 128
 
 /* Keys are ordered as their values are. */
 static inline uint32_t key_of(float value) {
@@ -93,16 +94,24 @@ VECTORISED static void select_values(const float *values, size_t count, const ui
     size_t candidates = 0;
     for (size_t start = 0; start < count; start += CHUNK) {
         const size_t size = LESSER(CHUNK, count - start);
-        uint32_t keys[CHUNK], hits[CHUNK];
+        uint32_t keys[CHUNK] = {0}, hits[CHUNK] = {0}, any[COLUMNS] = {0}, columns[COLUMNS];
         for (size_t at = 0; at < size; at++) {
             const uint32_t bucket = (keys[at] = key_of(values[start + at])) >> BUCKET_SHIFT;
             hits[at] = (bucket == wanted[0]) | (bucket == wanted[1]);
         }
-#pragma GCC unroll 4
-        for (size_t at = 0; at < size; at++) {
-            spare[candidates] = keys[at];
-            candidates += hits[at];
+        /* Hits are rare, so the chunk is seen as a table, and columns without one are passed over. */
+        size_t used = 0;
+        for (size_t row = 0; row < CHUNK; row += COLUMNS)
+            for (size_t column = 0; column < COLUMNS; column++) any[column] |= hits[row + column];
+        for (uint32_t column = 0; column < COLUMNS; column++) {
+            columns[used] = column;
+            used += any[column];
         }
+        for (size_t column = 0; column < used; column++)
+            for (size_t at = columns[column]; at < size; at += COLUMNS) {
+                spare[candidates] = keys[at];
+                candidates += hits[at];
+            }
     }
     for (int end = 0; end < 2; end++) {
         size_t kept = 0;
