@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tb_layerlens.capture import private_keras, private_tf
-from tb_layerlens.capture.before import read
+from tb_layerlens.capture.before import read_all
 from tb_layerlens.capture.layout import Layout, LossPart, NamedCall
 from tb_layerlens.capture.naming import NamedWeight
 from tb_layerlens.capture.observer import Capture
@@ -41,6 +42,7 @@ class Assembly:
     layers: Selection
     on_device: bool
     examples: int | None
+    helpers: Executor
 
     def __post_init__(self) -> None:
         self._absences: dict[Key, Absence] = {}
@@ -50,7 +52,8 @@ class Assembly:
         self._skipped = NO_FLAGS if all(checks) else Flag.STEP_SKIPPED
 
     def record(self, step: int, returned: object) -> StepRecord:
-        found = self._flagged(_run([*self._activation_jobs(), *self._weight_jobs()]))
+        jobs = [*self._activation_jobs(), *self._weight_jobs()]
+        found = self._flagged(_run(jobs, self.helpers))
         return StepRecord(
             step, found, self._metrics(returned), absences=self._absences, snapshot=self._snapshot
         )
@@ -108,10 +111,15 @@ class Assembly:
                 found = gradients[id(shares[0].variable)]
                 if shares[0].values is not None:
                     found.append(list(zip(shares, parts, strict=True)))
-        for weight in self.layout.weights:
-            before = self.capture.before.values.get(id(weight.variable))
-            if before is None or not selects(self.layers, weight.layer_name):
-                continue
+        befores = self.capture.before.values
+        weights = [
+            weight
+            for weight in self.layout.weights
+            if id(weight.variable) in befores and selects(self.layers, weight.layer_name)
+        ]
+        afters = read_all([weight.variable for weight in weights])
+        for weight, after in zip(weights, afters, strict=True):
+            before = befores[id(weight.variable)]
             if not is_real(before):
                 self._absences[Key(weight.name, names.WEIGHT)] = measurement.NOT_NUMERIC
                 continue
@@ -121,7 +129,7 @@ class Assembly:
             if self.examples is not None:
                 self._snapshot[series.key] = private_tf.view(before)
             yield from self._gradient_jobs(weight, series, gradients.get(id(weight.variable)))
-            update = update_part(before, read(weight.variable), self.on_device)
+            update = update_part(before, after, self.on_device)
             yield _Job(Series(weight.name, names.UPDATE, series.layer, shape, dtype), [update])
 
     def _gradient_jobs(
@@ -217,8 +225,9 @@ def scalars_in(returned: object) -> dict[str, float]:
     return found
 
 
-def _run(jobs: Sequence[_Job]) -> list[tuple[Series, Measurement]]:
-    on_host = iter(measure_all([one for job in jobs for one in job.parts if isinstance(one, Task)]))
+def _run(jobs: Sequence[_Job], helpers: Executor) -> list[tuple[Series, Measurement]]:
+    tasks = [one for job in jobs for one in job.parts if isinstance(one, Task)]
+    on_host = iter(measure_all(tasks, helpers))
     return [
         (series, merge([next(on_host) if isinstance(one, Task) else one for one in parts]))
         for series, parts in jobs

@@ -1,6 +1,6 @@
 """The weights and the optimizers' counters as they were before a step."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -8,6 +8,7 @@ import tensorflow as tf
 from tb_layerlens.capture import private_keras, private_tf
 from tb_layerlens.capture.naming import layers_within, own_variables
 from tb_layerlens.capture.plan import Call, Loss, Plan
+from tb_layerlens.capture.readings import has_accelerator
 
 
 def read(variable: Any) -> Any:
@@ -22,6 +23,16 @@ def read(variable: Any) -> Any:
         if variable.aggregation == tf.VariableAggregation.SUM:
             return tf.add_n(values)
     return values[0]
+
+
+def read_all(variables: Sequence[Any]) -> list[Any]:
+    is_plain = not any(hasattr(variable, "values") for variable in variables)
+    if len(variables) < 2 or not is_plain or has_accelerator():
+        return list(map(read, variables))
+    handles = [variable.handle for variable in variables]
+    if len({handle.device for handle in handles}) > 1:
+        return list(map(read, variables))
+    return private_tf.read_handles(handles, [variable.dtype for variable in variables])
 
 
 class Before:
@@ -47,8 +58,7 @@ class Before:
                 if isinstance(visit.entry, Call) and not isinstance(visit.entry.layer, str):
                     self._note(visit.entry.layer)
                 elif isinstance(visit.entry, Loss):
-                    for gradient in visit.entry.gradients:
-                        self._note_variable(gradient.variable)
+                    self._note_variables(gradient.variable for gradient in visit.entry.gradients)
             for optimizer in plan.optimizers:
                 self._note(optimizer)
 
@@ -56,12 +66,10 @@ class Before:
         if id(thing) in self._done:
             return
         if isinstance(thing, tf.Variable):
-            self._note_variable(thing)
+            self._note_variables([thing])
         elif private_keras.is_layer(thing):
             layers = layers_within(thing)
-            for layer in layers:
-                for _, variable, _ in own_variables(layer):
-                    self._note_variable(variable)
+            self._note_variables(own for layer in layers for _, own, _ in own_variables(layer))
             if all(layer.built for layer in layers):  # Else there may be weights to come.
                 self._done.update(map(id, layers))
         elif (counter := private_keras.batches_seen(thing)) is not None:
@@ -70,9 +78,9 @@ class Before:
             if self.learning_rate is None:
                 self.learning_rate = _learning_rate(thing)
 
-    def _note_variable(self, variable: Any) -> None:
-        if id(variable) not in self.values and id(variable) not in self._skipped:
-            self.values[id(variable)] = read(variable)
+    def _note_variables(self, variables: Iterable[Any]) -> None:
+        new = [v for v in variables if id(v) not in self.values and id(v) not in self._skipped]
+        self.values.update(zip(map(id, new), read_all(new), strict=True))
 
 
 def _learning_rate(optimizer: Any) -> float | None:

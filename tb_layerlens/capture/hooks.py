@@ -8,21 +8,26 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from tb_layerlens.capture.private_keras import Target
 from tb_layerlens.capture.private_tf import leave_unconverted
+
+T = TypeVar("T")
 
 
 class _Thread(threading.local):
     listener: object = None
 
 
-@dataclass
+@dataclass(slots=True)
 class _Patch:
-    original: Any
-    stand_in: Any
-    is_inherited: bool
+    hook: str
+    owner: Any
+    attribute: str
+    original: Any = None
+    stand_in: Any = None
+    is_inherited: bool = False
     users: int = 0
 
 
@@ -36,7 +41,7 @@ def listener() -> object:
 
 
 class Listening:
-    """Sets this thread's listener; None for none. A class, since it is entered on every step."""
+    """Sets this thread's listener; None for none."""
 
     def __init__(self, new: object) -> None:
         self._new = new
@@ -48,48 +53,43 @@ class Listening:
         _thread.listener = self._old
 
 
+def heard_by(new: object, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """`Listening` around one call. Each further function costs an unlogged step microseconds."""
+    old, _thread.listener = _thread.listener, new
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _thread.listener = old
+
+
 class Installed:
+    """May be entered again and again."""
+
     def __init__(self, targets: Sequence[Target]) -> None:
-        self._targets = targets
-        self._done: list[Target] = []
+        with _lock:
+            self._patches = [_patches.setdefault(one, _Patch(*one)) for one in targets]
 
     def __enter__(self) -> None:
-        try:
-            with _lock:
-                for target in self._targets:
-                    _install(target)
-                    self._done.append(target)
-        except BaseException:
-            self.__exit__()
-            raise
+        with _lock:
+            # Whatever can fail comes before any change.
+            found = [getattr(patch.owner, patch.attribute) for patch in self._patches]
+            for patch, original in zip(self._patches, found, strict=True):
+                if not patch.users:
+                    if original is not patch.original:
+                        patch.original, patch.stand_in = original, _stand_in(patch.hook, original)
+                        patch.is_inherited = patch.attribute not in vars(patch.owner)
+                    setattr(patch.owner, patch.attribute, patch.stand_in)
+                patch.users += 1
 
     def __exit__(self, *_: object) -> None:
         with _lock:
-            while self._done:
-                _remove(self._done.pop())
-
-
-def _install(target: Target) -> None:
-    hook, owner, attribute = target
-    patch = _patches.get(target)
-    if patch is None or not patch.users:
-        original = getattr(owner, attribute)
-        if patch is None or patch.original is not original:
-            is_inherited = attribute not in vars(owner)
-            patch = _patches[target] = _Patch(original, _stand_in(hook, original), is_inherited)
-        setattr(owner, attribute, patch.stand_in)
-    patch.users += 1
-
-
-def _remove(target: Target) -> None:
-    _, owner, attribute = target
-    patch = _patches[target]
-    patch.users -= 1
-    if not patch.users and vars(owner).get(attribute) is patch.stand_in:
-        if patch.is_inherited:
-            delattr(owner, attribute)
-        else:
-            setattr(owner, attribute, patch.original)
+            for patch in self._patches:
+                patch.users -= 1
+                if not patch.users and vars(patch.owner).get(patch.attribute) is patch.stand_in:
+                    if patch.is_inherited:
+                        delattr(patch.owner, patch.attribute)
+                    else:
+                        setattr(patch.owner, patch.attribute, patch.original)
 
 
 def _stand_in(hook: str, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -27,7 +27,7 @@ _UNDOABLE = frozenset(
 _CALLS_PYTHON = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 
 
-@dataclass
+@dataclass(slots=True)
 class Page:
     call: Invocation
     patch: State

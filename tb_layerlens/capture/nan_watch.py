@@ -173,9 +173,8 @@ class NanWatch:
         returned, payload = twin.run(page.call)
         capture = Capture(twin.plan, payload, before)
         layout = Layout(capture, observer.names)
-        whole = Assembly(capture, layout, None, observer.settings.on_device, None).record(
-            step, None
-        )
+        on_device, helpers = observer.settings.on_device, self._recorder.helpers
+        whole = Assembly(capture, layout, None, on_device, None, helpers).record(step, None)
         locator = Locator(whole, layout, structures.describe(layout), self._harmless)
         if not (locator.did_harm or locator.old_damage()):
             return None

@@ -56,10 +56,11 @@ class Observer:
         self.draws_noise = False
         self.before_call: Callable[[Invocation], None] = lambda _: None
         self._traces: set[Trace] = set()
+        self._function_hooks = hooks.Installed(private_tf.FUNCTION_TARGETS)
 
     def run_unlogged(self, step: Callable[[], T]) -> T:
-        with hooks.Installed(private_tf.FUNCTION_TARGETS), hooks.Listening(self):
-            return step()
+        with self._function_hooks:
+            return hooks.heard_by(self, step)
 
     def function_call(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The one hook of an unlogged step."""

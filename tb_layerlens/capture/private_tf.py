@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy, mirrored_run
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import (
     concrete_function,
     polymorphic_function,
@@ -67,7 +67,7 @@ def view(tensor: Any) -> Array:
 def single_float(tensor: Any) -> float | None:
     """The value of an eager tensor, if it is one floating-point number."""
     is_one = tensor._datatype_enum() in FLOATS and not tensor._rank()
-    return float(tensor._numpy()) if is_one else None
+    return float(tensor._numpy_internal()) if is_one else None
 
 
 def eager_shape(tensor: Any) -> tuple[int, ...]:
@@ -148,6 +148,14 @@ def variable_dtype(handle: Any) -> Any:
 
 def read_handle(handle: Any, dtype: Any) -> Any:
     return gen_resource_variable_ops.read_variable_op(handle, dtype)
+
+
+def read_handles(handles: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
+    """Eagerly and in one op, which is several times faster. They must be on one device."""
+    attrs = ("N", len(handles), "dtypes", [dtype.as_datatype_enum for dtype in dtypes])
+    return list(
+        execute.execute(b"_ReadVariablesOp", len(handles), handles, attrs, context.context())
+    )
 
 
 def is_xla(function: Any) -> bool:

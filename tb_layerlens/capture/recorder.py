@@ -14,6 +14,7 @@ from tb_layerlens.capture.readings import is_real
 from tb_layerlens.capture.traces import eager_document, trace_document
 from tb_layerlens.options import Options, selects
 from tb_layerlens.records.measurement import Array
+from tb_layerlens.records.measuring import helper_threads
 from tb_layerlens.records.names import WEIGHT, Key
 from tb_layerlens.records.step import Document, StepRecord
 from tb_layerlens.records.structure import Structure
@@ -27,6 +28,7 @@ class Recorder:
         self.weights: Sequence[NamedWeight] = ()
         """All that the steps have shown, selected or not."""
         self.structure: Structure | None = None
+        self.helpers = helper_threads()
         self._options = options
         self._courses: set[tuple[str, ...]] = set()
         self._documents: list[Document] = []
@@ -51,7 +53,7 @@ class Recorder:
         options = self._options
         examples = options.examples if snapshot and options.max_snapshot_bytes else None
         on_device = self.observer.settings.on_device
-        assembly = Assembly(capture, layout, options.layers, on_device, examples)
+        assembly = Assembly(capture, layout, options.layers, on_device, examples, self.helpers)
         return replace(assembly.record(step, returned), structure=self.structure)
 
     @property

@@ -69,15 +69,15 @@ class _Dispatch:
         trace = Trace.of(self._call[0], concrete)
         if trace is None:
             return original(concrete, tensor_inputs, captured_inputs)
-        with hooks.Listening(None):
-            return self._run(Invocation(*self._call, trace, tensor_inputs, captured_inputs))
+        call = Invocation(*self._call, trace, tensor_inputs, captured_inputs)
+        return hooks.heard_by(None, self._run, call)
 
 
 def intercept(
     original: Original, function: Any, args: Any, kwargs: Any, run: Callable[[Invocation], Any]
 ) -> Any:
-    with hooks.Listening(_Dispatch(function, args, kwargs, run)):
-        return original(function, *args, **kwargs)
+    dispatch = _Dispatch(function, args, kwargs, run)
+    return hooks.heard_by(dispatch, original, function, *args, **kwargs)
 
 
 def twin_key(call: Invocation, settings: Settings) -> object:

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,8 @@ except ImportError:  # Installed without a C compiler.
 
 _MOST_THREADS = 4
 _BATCHES_PER_THREAD = 8
-# Work is counted in values read; the least is about what it costs to start a thread.
-_LEAST_BATCH = 2_500_000
+# Work is counted in values read; the least is about what it costs to wake a thread.
+_LEAST_BATCH = 1_200_000
 _PER_BINNED_VALUE = 8
 _PER_TENSOR = 40_000
 
@@ -34,11 +34,14 @@ def measure(array: Array, **how: Any) -> Measurement:
     return kernel.measure_all([Task(array, **how)])[0]
 
 
-def measure_all(tasks: Sequence[Task]) -> list[Measurement]:
+def helper_threads() -> Executor:
+    """They start when first needed. Keep them between steps, and shut them down at the end."""
+    return ThreadPoolExecutor(_MOST_THREADS - 1, "layerlens-measure")
+
+
+def measure_all(tasks: Sequence[Task], helpers: Executor) -> list[Measurement]:
     threads = min(_cores(), _MOST_THREADS)
     waiting = deque(_batches(tasks, threads * _BATCHES_PER_THREAD))
-    if len(waiting) == 1:
-        return kernel.measure_all(tasks)
     found: list[Any] = [None] * len(tasks)
 
     def work() -> None:
@@ -49,11 +52,11 @@ def measure_all(tasks: Sequence[Task]) -> list[Measurement]:
                 return
             found[batch] = kernel.measure_all(tasks[batch])
 
-    with ThreadPoolExecutor(_MOST_THREADS, "layerlens-measure") as pool:
-        results = [pool.submit(work) for _ in range(min(threads, len(waiting)) - 1)]
-        work()
-        for result in results:
-            result.result()
+    offers = [helpers.submit(work) for _ in range(min(threads, len(waiting)) - 1)]
+    work()
+    for offer in offers:
+        if not offer.cancel():
+            offer.result()
     return found
 
 

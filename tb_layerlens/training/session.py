@@ -143,6 +143,7 @@ class Session:
                         log.add(StepRecord(self._step, snapshot=self._recorder.weights_now()))
         finally:
             self._stop_watch()
+            self._recorder.helpers.shutdown()
             with failures.guard("write the logs"):
                 log.close()
         if not (has_failed or self._worker):

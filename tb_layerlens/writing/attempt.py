@@ -103,7 +103,9 @@ class AttemptFiles:
         measurements = [pair for record in records for pair in record.measurements]
         if measurements:
             self._note_start(step)
-        self._note_series([series for series, _ in measurements])
+        keys = [series.key for series, _ in measurements]
+        if not all(map(self._catalog.__contains__, keys)):
+            self._note_series([series for series, _ in measurements])
         for record in records:
             self._note_absences(record)
             if record.structure is not None and record.structure != self._structure:
@@ -116,7 +118,8 @@ class AttemptFiles:
         self._add_states(step)
 
         metrics = {name: value for record in records for name, value in record.metrics.items()}
-        by_id = {self._catalog[series.key][0]: found for series, found in measurements}
+        pairs = zip(keys, measurements, strict=True)
+        by_id = {self._catalog[key][0]: found for key, (_, found) in pairs}
         if by_id:
             histograms = {number: found.histograms for number, found in by_id.items()}
             self._events.add(format.HISTOGRAMS, step, pack_histograms(histograms))
@@ -135,8 +138,6 @@ class AttemptFiles:
             self._set_state(format.MANIFEST, self._manifest)
 
     def _note_series(self, seen: Sequence[Series]) -> None:
-        if all(series.key in self._catalog for series in seen):
-            return
         known = dict(self._catalog)
         for series in seen:
             if series.key not in known:

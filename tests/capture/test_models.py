@@ -172,9 +172,9 @@ def test_a_huge_embedding_gradient_is_never_made_dense(tmp_path, monkeypatch):
 
     sizes, measure_all = [], assembly.measure_all
 
-    def spy(tasks):
+    def spy(tasks, helpers):
         sizes.extend(task.array.size for task in tasks if task.more_zeros)
-        return measure_all(tasks)
+        return measure_all(tasks, helpers)
 
     monkeypatch.setattr(assembly, "measure_all", spy)
     Case(make, x=TOKENS, optimizer=keras.optimizers.SGD).check(tmp_path)

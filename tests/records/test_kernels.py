@@ -72,5 +72,7 @@ def test_a_batch_keeps_its_order_across_threads_and_kernels():
     sizes = generator.choice([0, 1, 50, 70_000, 1_500_000], 40)
     batch = [Task(generator.standard_normal(size, np.float32)) for size in sizes]
     batch[3:3] = Task(np.float32([1, np.nan])), Task(np.arange(5)), Task(np.ones(2), more_zeros=3)
-    for found, task in zip(measuring.measure_all(batch), batch, strict=True):
+    with measuring.helper_threads() as helpers:
+        measured = measuring.measure_all(batch, helpers)
+    for found, task in zip(measured, batch, strict=True):
         assert_same_measurement(found, numpy_kernel.measure(task))

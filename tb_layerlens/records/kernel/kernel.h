@@ -15,6 +15,7 @@
 #define SPREAD_EXAMPLES 32
 #define SPREAD_POSITIONS 256
 
+#define LEAST_PERIOD 256
 #define MOST_BINS (MOST_CELLS + 4)
 #define LOWEST_OCTAVE (-149)
 #define OCTAVES (128 - LOWEST_OCTAVE)
@@ -56,8 +57,9 @@ typedef struct {
     int64_t counts[MOST_BINS + OCTAVES]; /* The bins by value, and then the octaves. */
 } Histograms;
 
-/* One pass over the tensor, which also fills `binned` with the values to bin and adds each unit's
- * zeros to `unit_zeros`. `points` choose the sample. Returns 0 at a NaN or an infinity. */
+/* One pass over the tensor, which also fills `binned` with the values to bin and `unit_zeros`,
+ * which needs room for LEAST_PERIOD more. `points` choose the sample. Returns 0 at a NaN or an
+ * infinity. */
 int scan(const Tensor *, const double *points, Moments *, float *binned, uint32_t *unit_zeros);
 
 /* Bins `count` values of a tensor that is not constant. `spare` has room for twice as many. */

@@ -34,7 +34,6 @@ static int open_job(PyObject *task, Job *job) {
 static void run_job(Job *job, const double *points, const double *spread_points, float *binned,
                     uint32_t *spare) {
     const Tensor *tensor = &job->tensor;
-    memset(spare, 0, tensor->units * sizeof *spare);
     job->is_finite = scan(tensor, points, &job->moments, binned, spare);
     if (!job->is_finite) return;
     if (tensor->units) unit_shares(tensor, &job->moments, spare, job->shares);
@@ -66,7 +65,7 @@ static PyObject *run_jobs(PyObject *tasks, Job *jobs, const double *points,
         if (!open_job(PyTuple_GET_ITEM(tasks, at), jobs + at)) return NULL;
         const size_t binned = LESSER(jobs[at].tensor.count, BIN_ALL_UP_TO);
         most_binned = GREATER(most_binned, binned);
-        most_spare = GREATER(most_spare, 3 * jobs[at].tensor.units);
+        most_spare = GREATER(most_spare, 3 * jobs[at].tensor.units + LEAST_PERIOD);
     }
     uint32_t *spare = PyMem_Malloc(GREATER(most_spare, 2 * most_binned) * sizeof *spare);
     float *binned = PyMem_Malloc(most_binned * sizeof *binned);

@@ -3,6 +3,7 @@
 #include "kernel.h"
 
 #define BLOCK 4096
+#define CACHE_LINE 64
 /* Each lane has sums of its own, so no order of addition changes with the width of vectors. */
 #define LANES 32
 
@@ -12,7 +13,16 @@ typedef struct {
     double sum, squares; /* Of the distances from the first value, so that no digits cancel. */
 } Block;
 
-VECTORISED static void add_up(const float *restrict values, size_t count, Block *block) {
+/* Processors fetch ahead only within a page, and only while we read. */
+static inline void fetch_next_block(const float *row) {
+#ifdef __GNUC__
+    for (size_t at = BLOCK; at < BLOCK + LANES; at += CACHE_LINE / sizeof *row)
+        __builtin_prefetch((const void *)((uintptr_t)row + at * sizeof *row), 0, 2);
+#endif
+}
+
+/* `source` is the part of the tensor that `values` come from. */
+VECTORISED static void add_up(const float *values, size_t count, Tensor source, Block *block) {
     float low[LANES], high[LANES], last[LANES];
     double sum[LANES] = {0}, squares[LANES] = {0};
     uint32_t zero[LANES] = {0};
@@ -25,6 +35,8 @@ VECTORISED static void add_up(const float *restrict values, size_t count, Block 
     }
     for (size_t at = 0; at < count; at += LANES) {
         const float *row = at < whole ? values + at : last;
+        fetch_next_block(source.values + at);
+        if (source.minus) fetch_next_block(source.minus + at);
 #pragma GCC unroll 1
         for (size_t lane = 0; lane < LANES; lane++) {
             const float value = row[lane];
@@ -62,21 +74,23 @@ VECTORISED static void add_unit_zeros(const float *restrict values, size_t count
 
 int scan(const Tensor *tensor, const double *points, Moments *moments, float *binned,
          uint32_t *unit_zeros) {
-    const size_t count = tensor->count;
+    const size_t count = tensor->count, units = tensor->units;
     float change[BLOCK];
     double origin = 0, mean = 0, deviations = 0; /* `mean` counts from `origin`. */
     size_t sampled = 0;
+    /* Narrow rows are taken several at a time, to fill the vectors. */
+    const size_t period = units ? units * (1 + (LEAST_PERIOD - 1) / units) : 0;
+    memset(unit_zeros, 0, period * sizeof *unit_zeros);
     *moments = (Moments){0, INFINITY, -INFINITY, 0, 0};
 
     for (size_t start = 0; start < count; start += BLOCK) {
         const size_t size = LESSER(BLOCK, count - start), stop = start + size;
-        const float *values = tensor->values + start;
-        if (tensor->minus) {
-            subtract(values, tensor->minus + start, size, change);
-            values = change;
-        }
+        const Tensor source = {.values = tensor->values + start,
+                               .minus = tensor->minus ? tensor->minus + start : NULL};
+        const float *values = source.minus ? change : source.values;
+        if (source.minus) subtract(source.values, source.minus, size, change);
         Block block;
-        add_up(values, size, &block);
+        add_up(values, size, source, &block);
         if (!isfinite(block.squares)) return 0;
 
         origin = start ? origin : values[0];
@@ -88,8 +102,7 @@ int scan(const Tensor *tensor, const double *points, Moments *moments, float *bi
         moments->low = LESSER(block.low, moments->low);
         moments->high = GREATER(block.high, moments->high);
 
-        if (tensor->units && block.zero)
-            add_unit_zeros(values, size, start % tensor->units, tensor->units, unit_zeros);
+        if (units && block.zero) add_unit_zeros(values, size, start % period, period, unit_zeros);
         if (count <= BIN_ALL_UP_TO) {
             memcpy(binned + start, values, size * sizeof *values);
             continue;
@@ -100,6 +113,7 @@ int scan(const Tensor *tensor, const double *points, Moments *moments, float *bi
             binned[sampled] = values[at - start];
         }
     }
+    for (size_t at = period; at > units; at--) unit_zeros[at - 1 - units] += unit_zeros[at - 1];
     moments->mean = LESSER(GREATER(origin + mean, moments->low), moments->high);
     moments->std = sqrt(deviations / count);
     return 1;
