@@ -37,6 +37,7 @@ def column(name: str) -> dict[str, str]:
     return {
         "plain step": f"{plain['step'] * 1e3:,.1f} ms",
         "logged step": spread(ours["logged"]),
+        "the same, installed without a C compiler": spread(ours["numpy"]),
         "unlogged step, NaN watch on": spread(ours["unlogged"], 3),
         "step that also keeps and checks the variables": spread(ours["checked"]),
         "steady state on defaults": f"{unlogged + checks + (logged - unlogged) / STEADY_GAP:.3f}×",

@@ -18,8 +18,9 @@ import tensorflow as tf
 import tb_layerlens as ll
 from benchmarks.training_models import MODELS
 from tb_layerlens.capture import journal, nan_watch, private_keras
+from tb_layerlens.records import measuring, numpy_kernel
 
-PAIRS = {"MLP": 1_000, "CNN": 150, "Transformer": 60, "ResNet50": 30}
+PAIRS = {"MLP": 1_500, "CNN": 320, "Transformer": 120, "ResNet50": 40}
 NEVER = 10**6
 WARM_UP = 4
 
@@ -105,14 +106,16 @@ def with_layerlens(bench: Bench) -> dict[str, Any]:
     first = bench.fit(6, Clock(bench.lens("first", trace_nan=False))).seconds[0]
     found: dict[str, Any] = {"first": first, "peak": peak_megabytes()}
     pairs, lens = PAIRS[bench.name], bench.quiet_lens
-    found["logged"] = bench.ratios(pairs // 2, lens("logged", every=1))
+    found["logged"] = bench.ratios(pairs // 3, lens("logged", every=1))
+    with patch.object(measuring, "kernel", numpy_kernel):
+        found["numpy"] = bench.ratios(pairs // 8, lens("numpy", every=1))
     found["unlogged"] = bench.ratios(pairs, lens("unlogged", every=NEVER))
     for key, is_alone in (("watch", True), ("watch_beside_callbacks", False)):
         on, off = (lens(f"{key}_{on}", every=NEVER, trace_nan=on) for on in (True, False))
         found[key] = bench.ratios(pairs, on, off, is_alone=is_alone)
     found["check_every"] = nan_watch.CHECK_EVERY
     with patch.object(nan_watch, "CHECK_EVERY", 1):
-        found["checked"] = bench.ratios(pairs // 4, lens("checked", every=NEVER))
+        found["checked"] = bench.ratios(pairs // 8, lens("checked", every=NEVER))
     variables = [*bench.model.variables, *bench.model.optimizer.variables]
     batches = nan_watch.CHECK_EVERY * (bench.x.nbytes + bench.y.nbytes)
     kept = sum(one.numpy().nbytes for one in variables) + min(batches, journal.MAX_BATCH_BYTES)

@@ -1,5 +1,6 @@
 """Settings for all tests."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -19,6 +20,13 @@ settings.register_profile(
     "explore", settings.get_profile("seeded"), derandomize=False, max_examples=3_000
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def leave_garbage_alone():
+    """TensorFlow takes minutes in all to take apart the graphs that the tests leave behind."""
+    yield
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

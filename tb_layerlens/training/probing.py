@@ -55,7 +55,8 @@ def run_probe(model: Any, x: Any, y: Any, training: bool, options: Options, logs
     layout = recorder.lay_out(capture)
     if logs:
         step = numbering.next_step(model)
-        record = recorder.record(capture, layout, step, None, snapshot=True)
+        with recorder.helpers:
+            record = recorder.record(capture, layout, step, None, snapshot=True)
         measured = [pair for pair in record.measurements if pair[0].kind != UPDATE]
         log = Log(options, Start(step), Failures(strict=True))
         log.add(replace(record, measurements=measured, documents=recorder.take_documents()))

@@ -99,7 +99,7 @@ VECTORISED static void select_values(const float *values, size_t count, const ui
             const uint32_t bucket = (keys[at] = key_of(values[start + at])) >> BUCKET_SHIFT;
             hits[at] = (bucket == wanted[0]) | (bucket == wanted[1]);
         }
-        /* Hits are rare, so the chunk is seen as a table, and columns without one are passed over. */
+        /* Hits are rare: the chunk is seen as a table, and columns without one are passed over. */
         size_t used = 0;
         for (size_t row = 0; row < CHUNK; row += COLUMNS)
             for (size_t column = 0; column < COLUMNS; column++) any[column] |= hits[row + column];

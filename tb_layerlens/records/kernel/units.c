@@ -52,6 +52,7 @@ double example_spread(const Tensor *tensor, const double *points) {
             sums[at] += distance;
             squares[at] += distance * distance;
         }
-    for (size_t at = 0; at < positions; at++) deviations += squares[at] - sums[at] * sums[at] / rows;
+    for (size_t at = 0; at < positions; at++)
+        deviations += squares[at] - sums[at] * sums[at] / rows;
     return sqrt(GREATER(deviations, 0) / (rows * positions));
 }
