@@ -88,6 +88,7 @@ def interactions(frame):
     rows["another layer"] = spread([timed(*click) for click in clicks[1:]])
     rows["another step, Layer"] = spread([timed("[aria-label=Step]", step + 1) for step in steps])
     timed(".views button", None, ".overview")
+    frame.wait_for_timeout(1_000)  # Its loss curve is not part of a refresh.
     return rows
 
 

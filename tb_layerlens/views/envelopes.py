@@ -1,13 +1,13 @@
 """Merges cells so that no spike and no NaN is lost: the lowest, the highest, and all marks stay."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from tb_layerlens.reading.cache import Cache
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.records.measurement import Array
-from tb_layerlens.views.metrics import evaluate
+from tb_layerlens.views.metrics import NON_FINITE, PRESENT, evaluate
 
 Envelope = dict[str, Array]
 """`low`, `high` and `marks`, each columns × rows. Where nothing is merged there is no `high`."""
@@ -29,9 +29,29 @@ def of_kind(
         values, marks = evaluate(data, kind, missing, data.names(kind), steps)
         for metric, own in zip(missing, values, strict=True):
             found[metric] = over_steps(own, marks, stride)
-            size = sum(array.nbytes for array in found[metric].values())
-            _ENVELOPES.put((metric, place), found[metric], size + _ENTRY_BYTES)
+            _keep((metric, place), found[metric])
     return list(found.values())
+
+
+def of_training(data: RunData, names: Sequence[str], steps: Sequence[int], stride: int) -> Envelope:
+    """The values of those names that training reported, such as the loss."""
+    key = (data.revision, tuple(names), *steps[:1], *steps[-1:], stride)
+    envelope: Envelope | None = _ENVELOPES.get(key)
+    if envelope is None:
+        values = np.full((len(steps), len(names)), np.nan)
+        marks = np.zeros(values.shape, np.uint8)
+        for name, (logged_at, logged) in data.metrics(steps).items():
+            if name in names:
+                at = np.searchsorted(steps, logged_at), names.index(name)
+                values[at] = np.where(np.isfinite(logged), logged, np.nan)
+                marks[at] = np.where(np.isfinite(logged), PRESENT, PRESENT | NON_FINITE)
+        envelope = over_steps(values, marks, stride)
+        _keep(key, envelope)
+    return envelope
+
+
+def _keep(key: Hashable, envelope: Envelope) -> None:
+    _ENVELOPES.put(key, envelope, sum(array.nbytes for array in envelope.values()) + _ENTRY_BYTES)
 
 
 def over_steps(values: Array, marks: Array, stride: int) -> Envelope:

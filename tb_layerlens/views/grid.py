@@ -1,5 +1,6 @@
 """Rows of numbers over steps: the heatmap, a tensor's statistics and the training curves."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from tb_layerlens.records.names import Key
 from tb_layerlens.views import envelopes
 from tb_layerlens.views.envelopes import Envelope
 from tb_layerlens.views.matching import match
-from tb_layerlens.views.metrics import NON_FINITE, PRESENT, evaluate, metrics_of
+from tb_layerlens.views.metrics import PRESENT, evaluate, metrics_of
 from tb_layerlens.views.timeline import Timeline, Window, timeline
 
 MAX_TRAINING_METRICS = 64
@@ -71,16 +72,7 @@ def training(data: RunData, window: Window) -> Timeline:
     names = sorted(data.metrics(some_steps), key=lambda name: (name != "loss", name))
     names = names[:MAX_TRAINING_METRICS]
 
-    def fill(steps: Sequence[int], stride: int) -> Envelope:
-        values = np.full((len(steps), len(names)), np.nan)
-        marks = np.zeros(values.shape, np.uint8)
-        for name, (logged_at, logged) in data.metrics(steps).items():
-            if name in names:
-                at = np.searchsorted(steps, logged_at), names.index(name)
-                values[at] = np.where(np.isfinite(logged), logged, np.nan)
-                marks[at] = np.where(np.isfinite(logged), PRESENT, PRESENT | NON_FINITE)
-        return envelopes.over_steps(values, marks, stride)
-
+    fill = functools.partial(envelopes.of_training, data, names)
     return timeline(data, window, {"names": names, "names_per_row": 1}, fill, rows=len(names))
 
 
