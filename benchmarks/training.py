@@ -45,6 +45,7 @@ def column(name: str) -> dict[str, str]:
         "the same in `watch`, or beside a callback on each batch": spread(
             [one + checks for one in ours["watch_beside_callbacks"]], 3
         ),
+        "the watch's own calls there, timed directly": f"{ours['own_work'] * 1e6:.0f} µs",
         "first step: plain, and what we add": (
             f"{plain['first']:.1f} s + {ours['first'] - plain['first']:.1f} s"
         ),

@@ -102,6 +102,21 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+def own_work(bench: Bench, steps: int) -> float:
+    """The seconds that the NaN watch takes in a step of `watch`. No ratio resolves so little."""
+    seconds: list[float] = []
+
+    def clocked(name: str) -> Any:
+        method = getattr(nan_watch.NanWatch, name)
+        return patch.object(
+            nan_watch.NanWatch, name, lambda *args: seconds.append(timed(lambda: method(*args)))
+        )
+
+    with clocked("before_call"), clocked("after_steps"):
+        bench.fit(steps, Clock(bench.quiet_lens("own_work", every=NEVER)), is_alone=False)
+    return statistics.median(map(sum, zip(seconds[::2], seconds[1::2], strict=True)))
+
+
 def with_layerlens(bench: Bench) -> dict[str, Any]:
     first = bench.fit(6, Clock(bench.lens("first", trace_nan=False))).seconds[0]
     found: dict[str, Any] = {"first": first, "peak": peak_megabytes()}
@@ -116,6 +131,7 @@ def with_layerlens(bench: Bench) -> dict[str, Any]:
     found["check_every"] = nan_watch.CHECK_EVERY
     with patch.object(nan_watch, "CHECK_EVERY", 1):
         found["checked"] = bench.ratios(pairs // 8, lens("checked", every=NEVER))
+    found["own_work"] = own_work(bench, pairs)
     variables = [*bench.model.variables, *bench.model.optimizer.variables]
     batches = nan_watch.CHECK_EVERY * (bench.x.nbytes + bench.y.nbytes)
     kept = sum(one.numpy().nbytes for one in variables) + min(batches, journal.MAX_BATCH_BYTES)
