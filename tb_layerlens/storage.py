@@ -129,6 +129,7 @@ def append(location: str, pieces: list[bytes]) -> None:
 
     An object in a bucket cannot grow.
     """
+    os.makedirs(parent(location), exist_ok=True)
     with open(location, "ab", buffering=0) as file:
         data, end, written = memoryview(b"".join(pieces)), file.tell(), 0
         try:

@@ -183,8 +183,6 @@ class Assembly:
             updates = (m.stats for s, m in found if s.kind == names.UPDATE and s.name in trained)
             if all(stats.zero == stats.count for stats in updates):
                 flags[names.UPDATE] = Flag.ACCUMULATING
-        if not flags[names.UPDATE]:
-            return found
         return [
             (s, replace(m, stats=replace(m.stats, flags=m.stats.flags | flags[s.kind])))
             if flags[s.kind]

@@ -115,7 +115,7 @@ class Values:
     def part(self, reading: Reading) -> Part:
         array = self.array(reading.index)
         zeros = 0
-        if reading.flags and Flag.SPARSE in reading.flags:
+        if reading.flags & Flag.SPARSE:
             stored = array.size if reading.examples is None else int(array[0])
             zeros = math.prod(size or 0 for size in self.shape(reading.shape)) - stored
         if reading.examples is not None:

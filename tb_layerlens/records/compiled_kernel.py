@@ -34,10 +34,10 @@ def measure_all(tasks: Sequence[Task]) -> list[Measurement]:
 
 
 def _tensor(task: Task) -> _Tensor | None:
+    if task.more_zeros or not numpy_kernel.is_single(task.array):
+        return None
     values = numpy_kernel.as_float(task.array)
     minus = None if task.minus is None else numpy_kernel.as_float(task.minus)
-    if values.dtype != np.float32 or task.more_zeros:
-        return None
     if task.mask is not None:
         values = values[task.mask]
     if not values.size:
@@ -65,7 +65,7 @@ def _measurement(task: Task, values: Array, answer: tuple[Any, ...]) -> Measurem
             low, high, exponent, cut, counts[:bins], zeros, octave, counts[bins:]
         )
         if values.size > binning.BIN_ALL_UP_TO:
-            flags = flags | Flag.SAMPLED if flags else Flag.SAMPLED
+            flags |= Flag.SAMPLED
     if task.mask is not None:
         flags |= Flag.MASKED
     stats = Stats(values.size, 0, 0, zero, low, high, mean, std, flags, spread)

@@ -26,8 +26,6 @@ MOST_UNITS = 16_384
 SPREAD_EXAMPLES = 32
 SPREAD_POSITIONS = 256
 
-_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-
 
 def measure_all(tasks: Sequence[Task]) -> list[Measurement]:
     return [measure(task) for task in tasks]
@@ -54,11 +52,17 @@ def measure(task: Task) -> Measurement:
     return Measurement(stats, _histograms(flat, stats, task.more_zeros), by_unit)
 
 
+def is_single(array: Array) -> bool:
+    """Whether `as_float` gives float32 for it, and not float64."""
+    return array.dtype == np.float32 or array.dtype.itemsize <= 2
+
+
 def as_float(array: Array) -> Array:
-    if array.dtype == _FLOAT32 or array.dtype == _FLOAT64:
+    wanted = np.float32 if is_single(array) else np.float64
+    if array.dtype == wanted:
         return array
     with np.errstate(over="ignore", invalid="ignore"):
-        return array.astype(np.float32 if array.dtype.itemsize <= 2 else np.float64)
+        return array.astype(wanted)
 
 
 def _measure_change(old: Array, new: Array, flags: Flag) -> Measurement:

@@ -1,7 +1,6 @@
 """Wraps payloads as custom summaries and puts them into an event file of their own."""
 
 import functools
-import os
 import time
 
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
@@ -49,7 +48,6 @@ class EventFile:
                 self._frames.clear()
             else:
                 if self._is_empty():
-                    os.makedirs(storage.parent(self._location), exist_ok=True)
                     storage.append(self._location, [_opening()])
                 self._commits += 1
                 storage.append(self._location, self._frames)

@@ -35,8 +35,9 @@ def _absent(evidence: Evidence) -> Iterator[Suspect]:
             by_layer[weight.layer if weight else owner(key), why.code].append(key)
     for (layer, code), keys in by_layer.items():
         names, step = listing([key.name for key in keys], 6), min(map(data.absent_since, keys))
-        cut = _cut_after(evidence, layer) if code == DISCONNECTED.code else None
+        cut = None
         if code == DISCONNECTED.code:
+            cut = _cut_after(evidence, layer)
             place = f"The gradient gets back as far as {cut}. Look in it and just before it"
             message = f"{layer} is trainable but cut off from the loss: no gradient reaches {names}"
             advice = (
