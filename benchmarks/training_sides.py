@@ -18,7 +18,7 @@ import tensorflow as tf
 import tb_layerlens as ll
 from benchmarks.training_models import MODELS
 from tb_layerlens.capture import journal, nan_watch, private_keras
-from tb_layerlens.records import measuring, numpy_kernel
+from tb_layerlens.records import measuring
 
 PAIRS = {"MLP": 1_500, "CNN": 320, "Transformer": 120, "ResNet50": 40}
 NEVER = 10**6
@@ -122,7 +122,7 @@ def with_layerlens(bench: Bench) -> dict[str, Any]:
     found: dict[str, Any] = {"first": first, "peak": peak_megabytes()}
     pairs, lens = PAIRS[bench.name], bench.quiet_lens
     found["logged"] = bench.ratios(pairs // 3, lens("logged", every=1))
-    with patch.object(measuring, "kernel", numpy_kernel):
+    with patch.object(measuring, "compiled", None):
         found["numpy"] = bench.ratios(pairs // 8, lens("numpy", every=1))
     found["unlogged"] = bench.ratios(pairs, lens("unlogged", every=NEVER))
     for key, is_alone in (("watch", True), ("watch_beside_callbacks", False)):

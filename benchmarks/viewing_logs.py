@@ -17,7 +17,7 @@ from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.framing import frame
 from tb_layerlens.records.measuring import measure
 from tb_layerlens.records.names import Key, owner
-from tb_layerlens.records.step import StepRecord
+from tb_layerlens.records.step import Measurements, StepRecord
 from tb_layerlens.writing.attempt import Start
 from tb_layerlens.writing.event_file import EventFile
 from tb_layerlens.writing.log import Log
@@ -47,13 +47,13 @@ def write_pattern(folder: Path) -> Path:
     random = np.random.default_rng(0)
     log = Log(checked_options(folder), Start(None), Failures(strict=True))
     for step in range(_DISTINCT_STEPS):
-        measured = [
+        measured = Measurements.of(
             (
                 Series(name, kind, owner(Key(name, kind)), array.shape, array.dtype.name),
                 measure(array, unit_axis=-1 if kind == "activation" else None),
             )
             for name, kind, array in arrays(random)
-        ]
+        )
         log.add(StepRecord(step, measured, {"loss": 1 + random.random()}))
     log.close()
     return next(folder.rglob("events.*"))

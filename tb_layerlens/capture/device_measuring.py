@@ -179,10 +179,12 @@ def _bins(ordered: Any, low: Any, high: Any) -> Any:
     trimmed = tf.where(nonzero >= binning.FEWEST_TO_TRIM, trimmed, zero)
     ranks = tf.maximum(tf.stack([trimmed, nonzero - 1 - trimmed]), zero)
     ranks = tf.cast(tf.where(ranks < negatives, ranks, ranks + zeros), tf.int32)
-    inner_low, inner_high = tf.unstack(tf.where(nonzero > 0, tf.gather(ordered, ranks), zero), 2)
-    notable = zeros >= binning.NOTABLE_ZEROS * binned
-    inner_low = tf.where(notable, tf.minimum(inner_low, zero), inner_low)
-    inner_high = tf.where(notable, tf.maximum(inner_high, zero), inner_high)
+    inner = tf.where(nonzero > 0, tf.gather(ordered, ranks), zero)
+    unit = _power_of_two(_octave(inner) + 1 - binning.COARSE_BITS)
+    coarse = tf.floor(inner / unit) * unit
+    reaches_zero = (zeros >= binning.NOTABLE_ZEROS * binned) | ((inner[0] < 0) & (inner[1] > 0))
+    inner_low = tf.where(reaches_zero, tf.maximum(tf.minimum(coarse[0], zero), low), inner[0])
+    inner_high = tf.where(reaches_zero, tf.maximum(coarse[1], zero), inner[1])
 
     margin = binning.MARGIN * inner_high - binning.MARGIN * inner_low
     start = tf.where(inner_low < inner_high, tf.maximum(low, inner_low - margin), low)

@@ -58,12 +58,12 @@ class Locator:
         self._step = record.step
         self._layout = layout
         self._losses = [record.metrics[name] for name in layout.losses]
-        self._series = {series.key: series for series, _ in record.measurements}
+        self._series = {series.key: series for series in record.measurements.series}
         self._bad = {
             series.key: values[0]
-            for series, found in record.measurements
-            if not found.stats.flags & Flag.STEP_SKIPPED
-            and (values := [v for v in non_finite(found.stats) if (series.key, v) not in harmless])
+            for series, stats in record.measurements.non_finite
+            if not stats.flags & Flag.STEP_SKIPPED
+            and (values := [v for v in non_finite(stats) if (series.key, v) not in harmless])
         }
         self._harmless = harmless
         self._calls = {call.name: call for call in layout.calls}

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tb_layerlens.capture import private_tf, state, structures, twins
+from tb_layerlens.capture.agenda import Agenda
 from tb_layerlens.capture.assembly import Assembly
 from tb_layerlens.capture.before import Before, read
 from tb_layerlens.capture.journal import Journal, Page
@@ -40,7 +41,6 @@ class Discovery(NamedTuple):
 
 class Logged(NamedTuple):
     capture: Capture
-    layout: Layout
     record: StepRecord
 
 
@@ -119,9 +119,8 @@ class NanWatch:
             why = "the steps did not replay the same"
         batch = batch or self._batch_of(self._last_call)
         if logged:
-            locator = Locator(
-                logged.record, logged.layout, structures.describe(logged.layout), self._harmless
-            )
+            layout = self._layout_of(logged.capture)
+            locator = Locator(logged.record, layout, structures.describe(layout), self._harmless)
             old = locator.old_damage()
             if old and self._clean_at == first:
                 return Discovery(old)
@@ -131,8 +130,8 @@ class NanWatch:
                 self._follows_result = False  # What the step returns is not what trains it.
                 return None
             elif self._recorder.observer.settings.layers is None:
-                found_at = locator.find(self._bad_inputs(batch, logged.layout))
-                record = self._recorder.record(logged.capture, logged.layout, first, None, True)
+                found_at = locator.find(self._bad_inputs(batch, layout))
+                record = self._with_snapshot(logged.capture, first, None)
                 return Discovery(found_at, StepRecord(first, snapshot=record.snapshot))
         elif stop - first == 1 and loss is not None and (inputs := self._bad_inputs(batch, None)):
             name, value, examples = inputs[0]
@@ -172,16 +171,25 @@ class NanWatch:
         before.note_plan(twin.plan)
         returned, payload = twin.run(page.call)
         capture = Capture(twin.plan, payload, before)
-        layout = Layout(capture, observer.names)
-        on_device, helpers = observer.settings.on_device, self._recorder.helpers
-        whole = Assembly(capture, layout, None, on_device, None, helpers).record(step, None)
+        layout = self._layout_of(capture)
+        agenda = Agenda(layout, None, before.values, len(payload))
+        assembly = Assembly(capture, agenda, observer.settings.on_device)
+        whole = assembly.record(step, None, None, self._recorder.helpers)
         locator = Locator(whole, layout, structures.describe(layout), self._harmless)
         if not (locator.did_harm or locator.old_damage()):
             return None
         found = locator.old_damage() or locator.find(
             self._bad_inputs(self._batch_of(page.call), layout)
         )
-        return Discovery(found, self._recorder.record(capture, layout, step, returned, True))
+        return Discovery(found, self._with_snapshot(capture, step, returned))
+
+    def _layout_of(self, capture: Capture) -> Layout:
+        return Layout(capture, self._recorder.observer.names)
+
+    def _with_snapshot(self, capture: Capture, step: int, returned: object) -> StepRecord:
+        layout, layers = self._layout_of(capture), self._recorder.observer.settings.layers
+        agenda = Agenda(layout, layers, capture.before.values, len(capture.payload))
+        return self._recorder.record(capture, agenda, step, returned, snapshot=True)
 
     def _batch_of(self, call: twins.Invocation | None) -> Batch:
         return self._name_batch(call.args, call.kwargs) if call and self._is_traced else ()
@@ -194,23 +202,23 @@ class NanWatch:
     def _shows_harm(self, record: StepRecord) -> bool:
         return any(not math.isfinite(v) for k, v in record.metrics.items() if k == "loss") or any(
             series.kind == names.UPDATE
-            and any((series.key, value) not in self._harmless for value in non_finite(found.stats))
-            for series, found in record.measurements
+            and any((series.key, value) not in self._harmless for value in non_finite(stats))
+            for series, stats in record.measurements.non_finite
         )
 
     def _excuse_infinite_weights(self, record: StepRecord) -> None:
         """One that is infinite from the start is a constant, such as a causal mask."""
-        for series, found in record.measurements:
-            if series.kind == names.WEIGHT and non_finite(found.stats) == ["Inf"]:
+        for series, stats in record.measurements.non_finite:
+            if series.kind == names.WEIGHT and non_finite(stats) == ["Inf"]:
                 self._harmless |= {(series.key, "Inf"), (Key(series.name, names.UPDATE), "NaN")}
 
     def _excuse(self, logged: Logged, batch: Batch) -> None:
-        for series, found in logged.record.measurements:
-            stats = found.stats
-            if (stats.nan or stats.inf) and not stats.flags & Flag.STEP_SKIPPED:
+        for series, stats in logged.record.measurements.non_finite:
+            if not stats.flags & Flag.STEP_SKIPPED:
                 self._harmless.update((series.key, value) for value in non_finite(stats))
         if logged.record.snapshot or self._clean_at == logged.record.step == self._journal_starts:
-            found_inputs = self._bad_inputs(batch or self._batch_of(self._last_call), logged.layout)
+            batch = batch or self._batch_of(self._last_call)
+            found_inputs = self._bad_inputs(batch, self._layout_of(logged.capture))
             self._harmless_inputs.update(one.name for one in found_inputs)
 
     def _weights_are_finite(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from tb_layerlens.capture import hooks, private_tf, readings, state, twins
-from tb_layerlens.capture.before import Before
+from tb_layerlens.capture.before import Before, Found
 from tb_layerlens.capture.eager_ops import EagerOp, EagerOps
 from tb_layerlens.capture.lineage import find_flows
 from tb_layerlens.capture.naming import Names
@@ -48,15 +48,20 @@ class Observer:
         self.settings = Settings(
             self.names, options.layers, options.examples, readings.has_accelerator()
         )
-        self.unwanted: set[int] = set()
-        """The ids of variables that are not logged."""
         self.failure: Exception | None = None
         self.new_traces: list[tuple[Trace, str, int]] = []
         """Each with its function's name, and which of that function's traces it is."""
         self.draws_noise = False
         self.before_call: Callable[[Invocation], None] = lambda _: None
         self._traces: set[Trace] = set()
+        self._unwanted: set[int] = set()
+        self._found = Found()
         self._function_hooks = hooks.Installed(private_tf.FUNCTION_TARGETS)
+
+    def leave_out(self, variables: set[int]) -> None:
+        """Takes the ids of those that are not logged."""
+        if variables != self._unwanted:
+            self._unwanted, self._found = variables, Found()
 
     def run_unlogged(self, step: Callable[[], T]) -> T:
         with self._function_hooks:
@@ -76,13 +81,15 @@ class Observer:
         settings: Settings | None = None,
     ) -> tuple[T, Capture | None]:
         """`is_traced` says that the step does all its work in one `tf.function`."""
-        before, eager_ops = Before(self.unwanted), EagerOps()
+        before, eager_ops = Before(self._unwanted), EagerOps()
         run_function = functools.partial(self._call_logged, before)
         if settings and settings.is_probe:
             run_function = twins.run_nested  # type: ignore[assignment]
         recording = Recording(settings or self.settings, run_function, before.note)
         with contextlib.ExitStack() as scope:
             with recording.own_work():
+                if is_traced:
+                    before.begin_with(self._found)
                 before.note(self.names.model)
             try:
                 scope.enter_context(recording.active(only_functions=is_traced))

@@ -70,11 +70,6 @@ def single_float(tensor: Any) -> float | None:
     return float(tensor._numpy_internal()) if is_one else None
 
 
-def eager_shape(tensor: Any) -> tuple[int, ...]:
-    shape: tuple[int, ...] = tensor._shape_tuple()
-    return shape
-
-
 def is_on_a_tape(tensor: Any) -> bool:
     return bool(record.should_record_backprop([tensor]))
 

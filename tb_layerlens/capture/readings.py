@@ -89,10 +89,10 @@ class Values:
 
     def __init__(self, tensors: Sequence[Any], offset: int) -> None:
         self._tensors = tensors
-        self._offset = offset
+        self.offset = offset
 
     def tensor(self, index: int) -> Any:
-        return self._tensors[self._offset + index]
+        return self._tensors[self.offset + index]
 
     def array(self, index: int) -> Array:
         return private_tf.view(self.tensor(index))

@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from tb_layerlens.capture import private_keras, private_tf, structures
+from tb_layerlens.capture.agenda import Agenda
 from tb_layerlens.capture.assembly import Assembly
 from tb_layerlens.capture.before import read
 from tb_layerlens.capture.layout import Layout
 from tb_layerlens.capture.naming import NamedWeight
 from tb_layerlens.capture.observer import Capture, Observer
+from tb_layerlens.capture.plan import Nested
 from tb_layerlens.capture.readings import is_real
 from tb_layerlens.capture.traces import eager_document, trace_document
 from tb_layerlens.options import Options, selects
@@ -31,6 +33,7 @@ class Recorder:
         self.helpers = helper_threads()
         self._options = options
         self._courses: set[tuple[str, ...]] = set()
+        self._agendas: dict[object, Agenda] = {}
         self._documents: list[Document] = []
 
     def lay_out(self, capture: Capture) -> Layout:
@@ -41,20 +44,33 @@ class Recorder:
             new = structures.describe(layout)
             self.structure = structures.combine(self.structure, new) if self.structure else new
             self.weights = list(dict.fromkeys([*layout.weights, *self.weights]))
-            self.observer.unwanted = {id(w.variable) for w in self.weights if not self._wants(w)}
+            self.observer.leave_out({id(w.variable) for w in self.weights if not self._wants(w)})
             is_eager = any(len(path) == 1 for path in (*layout.call_at, *layout.loss_at))
             if is_eager and len(self._courses) == 1:
                 self._documents.append(eager_document(capture.eager_ops, self._names_by_handle()))
         return layout
 
+    def agenda_of(self, capture: Capture) -> Agenda:
+        """A step that only calls traced functions is laid out once."""
+        entries, befores = capture.plan.entries, capture.before.values
+        is_fixed = all(isinstance(entry, Nested) for entry in entries)
+        key = (*entries, *befores) if is_fixed else None
+        agenda = self._agendas.get(key)
+        if agenda is None:
+            layout = self.lay_out(capture)
+            agenda = Agenda(layout, self._options.layers, befores, len(capture.payload))
+            if is_fixed:
+                self._agendas[key] = agenda
+        return agenda
+
     def record(
-        self, capture: Capture, layout: Layout, step: int, returned: object, snapshot: bool
+        self, capture: Capture, agenda: Agenda, step: int, returned: object, snapshot: bool
     ) -> StepRecord:
         options = self._options
         examples = options.examples if snapshot and options.max_snapshot_bytes else None
-        on_device = self.observer.settings.on_device
-        assembly = Assembly(capture, layout, options.layers, on_device, examples, self.helpers)
-        return replace(assembly.record(step, returned), structure=self.structure)
+        assembly = Assembly(capture, agenda, self.observer.settings.on_device)
+        record = assembly.record(step, returned, examples, self.helpers)
+        return replace(record, structure=self.structure)
 
     @property
     def has_documents(self) -> bool:

@@ -1,7 +1,11 @@
-from tb_layerlens.records.measurement import Array
+from tb_layerlens.records.measurement import Array, Task
+from tb_layerlens.records.packed import Packed
 
-def measure(
-    tensors: tuple[tuple[Array, Array | None, int, int], ...], points: Array, spread_points: Array
-) -> list[
-    tuple[int, float, float, float, float, float, int, int, int, int, int, bytes, bytes] | None
-]: ...
+def prepare(tasks: tuple[Task, ...], points: Array, spread_points: Array) -> object:
+    """A batch of work. The points are those of the histograms' and of the spread's sample."""
+
+def work(batch: object) -> None:
+    """Takes tasks until none is left, without the interpreter lock. Threads may share a batch."""
+
+def results(batch: object) -> list[Packed | None]:
+    """Once all work has returned. None for a task that is not plain, or not finite."""

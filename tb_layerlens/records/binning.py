@@ -17,6 +17,8 @@ FEWEST_TO_TRIM = 8
 # From this share on, zeros are part of the picture and not outliers.
 NOTABLE_ZEROS = 0.02
 MOST_CELLS = 63
+# A range that reaches zero is cut to so many bits, which the compiled kernel finds in one pass.
+COARSE_BITS = 6
 
 LOWEST_OCTAVE = -1074
 OCTAVE_EDGES = np.append(np.ldexp(1.0, np.arange(LOWEST_OCTAVE, 1024)), np.inf)
@@ -58,8 +60,8 @@ def bin_sorted(values: Array, low: float, high: float, more_zeros: int = 0) -> H
             float(values[rank if rank < negatives else rank + stored_zeros])
             for rank in (trimmed, nonzero - 1 - trimmed)
         )
-    if zeros >= NOTABLE_ZEROS * (nonzero + zeros):
-        inner_low, inner_high = min(inner_low, 0.0), max(inner_high, 0.0)
+    if zeros >= NOTABLE_ZEROS * (nonzero + zeros) or inner_low < 0 < inner_high:
+        inner_low, inner_high = max(min(_coarse(inner_low), 0), low), max(_coarse(inner_high), 0)
 
     exponent, first, last = _grid(inner_low, inner_high, low, high)
     cuts = (_CUT_STEPS[: last - first + 1] + first) * math.ldexp(1.0, exponent)
@@ -78,6 +80,11 @@ def bin_sorted(values: Array, low: float, high: float, more_zeros: int = 0) -> H
         within = values.searchsorted(edges) - values.searchsorted(-edges, "right")
         octave_counts = within[1:] - within[:-1]
     return Histograms(low, high, exponent, first, value_counts, zeros, first_octave, octave_counts)
+
+
+def _coarse(value: float) -> float:
+    unit = math.ldexp(1.0, max(_octave(value) + 1 - COARSE_BITS, LOWEST_OCTAVE))
+    return math.floor(value / unit) * unit
 
 
 def _grid(inner_low: float, inner_high: float, low: float, high: float) -> tuple[int, int, int]:

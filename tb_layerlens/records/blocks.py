@@ -6,10 +6,9 @@ One layer's history then costs two short reads a step, however many layers there
 import math
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import accumulate, groupby
-from operator import add, attrgetter
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from tb_layerlens.records.format import MAX_SERIES, DamagedError
 from tb_layerlens.records.framing import Source, checksum
 from tb_layerlens.records.header import Record
 from tb_layerlens.records.measurement import Array, Histograms, Units
+from tb_layerlens.records.packed import GRID_COLUMNS, Packed, counts_of, rows_of
 
 T = TypeVar("T")
 
@@ -30,24 +30,28 @@ _ENTRY = struct.Struct("<III")  # A block's number, size and checksum.
 _FIRST_READ = 1_024
 _MAX_BINS = 1_024
 
-_HISTOGRAM_FIELDS = ("min", "max", "exponent", "first_cut", "zeros", "first_octave")
+_HISTOGRAM_FIELDS = ("min", "max", *GRID_COLUMNS)
 _UNIT_FIELDS = ("active", "high", "low")
 
 
-class _Table(NamedTuple):
-    rows: Mapping[str, Sequence[Any]]
-    """Columns with one number for each series."""
-    runs: Mapping[str, Array]
-    """Columns with a run of numbers for each, as long as `lengths` says."""
-    lengths: Iterable[int]
+def pack_histograms(ids: Array, packed: Sequence[Packed]) -> bytes:
+    """`ids` ascend, and there is one for each measurement."""
+    rows, counts = rows_of(packed), counts_of(packed)
+    columns = {name: rows[name] for name in (*_HISTOGRAM_FIELDS, "bins", "octaves")}
+    # Apart, the low bytes and the mostly empty rest compress much better.
+    runs = {"counts_low": counts.astype(np.uint8), "counts_high": counts >> 8}
+    return _pack({"id": ids, **columns}, runs, rows["bins"] + rows["octaves"])
 
 
-def pack_histograms(histograms: Mapping[int, Histograms]) -> bytes:
-    return _pack(histograms, _histogram_columns)
-
-
-def pack_units(units: Mapping[int, Units]) -> bytes:
-    return _pack(units, _unit_columns)
+def pack_units(ids: Array, packed: Sequence[Packed]) -> bytes | None:
+    """Of those measurements that have units, if any."""
+    sizes = rows_of(packed)["units"]
+    kept = np.flatnonzero(sizes)
+    if not len(kept):
+        return None
+    shares = [np.frombuffer(packed[at][2], np.uint8).reshape(3, -1) for at in kept.tolist()]
+    runs = dict(zip(_UNIT_FIELDS, np.concatenate(shares, axis=1), strict=True))
+    return _pack({"id": ids[kept], "units": sizes[kept]}, runs, sizes[kept])
 
 
 def read_histograms(source: Source, record: Record, series: int) -> Histograms | None:
@@ -56,17 +60,6 @@ def read_histograms(source: Source, record: Record, series: int) -> Histograms |
 
 def read_units(source: Source, record: Record, series: int) -> Units | None:
     return _read(source, record, series, _units_at)
-
-
-def _histogram_columns(items: Sequence[Histograms]) -> _Table:
-    fields = zip(*map(attrgetter(*_HISTOGRAM_FIELDS), items), strict=True)
-    rows: dict[str, Sequence[Any]] = dict(zip(_HISTOGRAM_FIELDS, fields, strict=True))
-    rows["bins"] = [len(one.value_counts) for one in items]
-    rows["octaves"] = [len(one.octave_counts) for one in items]
-    counts = np.concatenate([part for h in items for part in (h.value_counts, h.octave_counts)])
-    # Apart, the low bytes and the mostly empty rest compress much better.
-    runs = {"counts_low": counts.astype(np.uint8), "counts_high": counts >> 8}
-    return _Table(rows, runs, map(add, rows["bins"], rows["octaves"]))
 
 
 def _histograms_at(columns: Mapping[str, Array], row: int) -> Histograms:
@@ -97,12 +90,6 @@ def _histograms_at(columns: Mapping[str, Array], row: int) -> Histograms:
     )
 
 
-def _unit_columns(items: Sequence[Units]) -> _Table:
-    runs = {name: np.concatenate([getattr(one, name) for one in items]) for name in _UNIT_FIELDS}
-    sizes = [len(one.active) for one in items]
-    return _Table({"units": sizes}, runs, sizes)
-
-
 def _units_at(columns: Mapping[str, Array], row: int) -> Units:
     start, size = int(columns["units"][:row].sum()), int(columns["units"][row])
     shares = [columns[name][start : start + size].astype(np.uint8) for name in _UNIT_FIELDS]
@@ -111,16 +98,13 @@ def _units_at(columns: Mapping[str, Array], row: int) -> Units:
     return Units(*shares)
 
 
-def _pack(items: Mapping[int, T], to_table: Callable[[Sequence[T]], _Table]) -> bytes:
-    if not (ids := sorted(items)):
-        return _HEAD.pack(0, checksum(b""))
-    table = to_table([items[series] for series in ids])
-    rows = {name: narrowed(np.array(own)) for name, own in {"id": ids, **table.rows}.items()}
-    runs = {name: narrowed(own) for name, own in table.runs.items()}
-    offsets = [0, *accumulate(table.lengths)]
-    entries, blocks, stop = [], [], 0
-    for number, group in groupby(series // _SERIES_PER_BLOCK for series in ids):
-        start, stop = stop, stop + len(list(group))
+def _pack(rows: Mapping[str, Array], runs: Mapping[str, Array], lengths: Array) -> bytes:
+    """For each series, `rows` have one number, and `runs` as many as `lengths` says."""
+    numbers, starts = np.unique(rows["id"] // _SERIES_PER_BLOCK, return_index=True)
+    rows, runs = ({name: narrowed(own) for name, own in part.items()} for part in (rows, runs))
+    offsets, spans = [0, *lengths.cumsum().tolist()], pairwise([*starts.tolist(), len(lengths)])
+    entries, blocks = [], []
+    for number, (start, stop) in zip(numbers.tolist(), spans, strict=True):
         columns = {name: own[start:stop] for name, own in rows.items()}
         columns |= {name: own[offsets[start] : offsets[stop]] for name, own in runs.items()}
         block = _deflate(pack_narrow_columns(columns))

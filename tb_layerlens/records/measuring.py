@@ -1,27 +1,28 @@
-"""Measures arrays on the host: in batches, on several cores, with the fastest kernel there is."""
+"""Measures arrays on the host: on several cores, with the fastest kernel there is."""
 
+import functools
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from tb_layerlens.records.binning import BIN_ALL_UP_TO, SAMPLE_SIZE
+from tb_layerlens.records import numpy_kernel
 from tb_layerlens.records.measurement import Array, Measurement, Task
+from tb_layerlens.records.packed import Packed, pack, unpack
 
+compiled: Any = None
 try:
-    from tb_layerlens.records import compiled_kernel as kernel
+    from tb_layerlens.records import compiled_kernel
+
+    compiled = compiled_kernel
 except ImportError:  # Installed without a C compiler.
-    from tb_layerlens.records import numpy_kernel as kernel  # type: ignore[no-redef]
+    pass
 
 _MOST_THREADS = 4
-_BATCHES_PER_THREAD = 8
-# Work is counted in values read; the least is about what it costs to wake a thread.
-_LEAST_BATCH = 1_200_000
-_PER_BINNED_VALUE = 8
-_PER_TENSOR = 40_000
+_VALUES_PER_THREAD = 400_000  # Fewer are measured before another thread wakes.
 
 
 def is_real(dtype: np.dtype[np.generic]) -> bool:
@@ -31,7 +32,7 @@ def is_real(dtype: np.dtype[np.generic]) -> bool:
 
 def measure(array: Array, **how: Any) -> Measurement:
     """Statistics and histograms of one array. `how` holds further fields of `Task`."""
-    return kernel.measure_all([Task(array, **how)])[0]
+    return unpack(measure_all([Task(array, **how)])[0])
 
 
 def helper_threads() -> Executor:
@@ -39,42 +40,40 @@ def helper_threads() -> Executor:
     return ThreadPoolExecutor(_MOST_THREADS - 1, "layerlens-measure")
 
 
-def measure_all(tasks: Sequence[Task], helpers: Executor) -> list[Measurement]:
-    threads = min(_cores(), _MOST_THREADS)
-    waiting = deque(_batches(tasks, threads * _BATCHES_PER_THREAD))
+def measure_all(tasks: Sequence[Task], helpers: Executor | None = None) -> list[Packed]:
     found: list[Any] = [None] * len(tasks)
+    if compiled:
+        found = compiled.measure_plain(tasks, functools.partial(_share, helpers, tasks))
+    left = [at for at, packed in enumerate(found) if packed is None]
+    waiting = deque(sorted(left, key=lambda at: tasks[at].array.size))
 
     def work() -> None:
         while True:
             try:
-                batch = waiting.popleft()
+                at = waiting.pop()
             except IndexError:
                 return
-            found[batch] = kernel.measure_all(tasks[batch])
+            task = tasks[at]
+            found[at] = (
+                compiled.measure_other(task) if compiled else pack(numpy_kernel.measure(task))
+            )
 
-    offers = [helpers.submit(work) for _ in range(min(threads, len(waiting)) - 1)]
+    if left:
+        _share(helpers, [tasks[at] for at in left], work)
+    return found
+
+
+def _share(helpers: Executor | None, tasks: Sequence[Task], work: Callable[[], None]) -> None:
+    """Runs `work` here, and on as many helpers as `tasks` are worth."""
+    offers = []
+    if helpers:
+        worth = sum(task.array.size for task in tasks) // _VALUES_PER_THREAD
+        threads = min(_cores(), _MOST_THREADS, len(tasks), worth)
+        offers = [helpers.submit(work) for _ in range(threads - 1)]
     work()
     for offer in offers:
         if not offer.cancel():
             offer.result()
-    return found
-
-
-def _batches(tasks: Sequence[Task], wanted: int) -> list[slice]:
-    """Neighbours stay together, so that a weight is still in the cache for its update."""
-    sizes = (task.array.size for task in tasks)
-    work = [
-        _PER_TENSOR + size + _PER_BINNED_VALUE * (size if size <= BIN_ALL_UP_TO else SAMPLE_SIZE)
-        for size in sizes
-    ]
-    enough = max(sum(work) // wanted, _LEAST_BATCH)
-    batches, start, held = [], 0, 0
-    for stop, more in enumerate(work, 1):
-        held += more
-        if held >= enough or stop == len(work):
-            batches.append((held, slice(start, stop)))
-            start, held = stop, 0
-    return [batch for _, batch in sorted(batches, key=lambda pair: -pair[0])]
 
 
 def _cores() -> int:

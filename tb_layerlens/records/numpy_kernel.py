@@ -1,7 +1,6 @@
 """Measures any array with NumPy. `kernel/` and `capture/device_measuring.py` follow it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -25,10 +24,6 @@ from tb_layerlens.records.moments import constant, moments, moments_of_change, p
 MOST_UNITS = 16_384
 SPREAD_EXAMPLES = 32
 SPREAD_POSITIONS = 256
-
-
-def measure_all(tasks: Sequence[Task]) -> list[Measurement]:
-    return [measure(task) for task in tasks]
 
 
 def measure(task: Task) -> Measurement:

@@ -5,16 +5,14 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from operator import attrgetter
 
 import numpy as np
 
 from tb_layerlens.records.columns import Columns, layout, pack_columns
 from tb_layerlens.records.format import MAX_SERIES, DamagedError
-from tb_layerlens.records.measurement import Flag, Stats
+from tb_layerlens.records.measurement import Array, Flag, Stats
+from tb_layerlens.records.packed import COUNT_COLUMNS, VALUE_COLUMNS
 
-COUNT_COLUMNS = ("count", "nan", "inf", "zero", "flags")
-VALUE_COLUMNS = ("min", "max", "mean", "std", "example_spread")
 COLUMNS = COUNT_COLUMNS + VALUE_COLUMNS
 
 _METRIC_COLUMNS = ("metric_names", "metrics")
@@ -43,12 +41,9 @@ class Scalars:
         return Stats(count, nan, inf, zero, low, high, mean, std, Flag(flags), spread)
 
 
-def pack_scalars(stats: Mapping[int, Stats], metrics: Mapping[str, float]) -> bytes:
-    """`stats` is keyed by the series' ids in the catalog."""
-    columns = {"id": np.array(list(stats), np.int64)}
-    for name in COLUMNS:
-        dtype = np.int64 if name in COUNT_COLUMNS else np.float64
-        columns[name] = np.array(list(map(attrgetter(name), stats.values())), dtype)
+def pack_scalars(ids: Array, rows: Array, metrics: Mapping[str, float]) -> bytes:
+    """`ids` are the catalog's, one for each of the `rows` of packed measurements."""
+    columns = {"id": ids} | {name: rows[name] for name in COLUMNS}
     with np.errstate(over="ignore"):  # An estimate has no use for more digits.
         columns["example_spread"] = columns["example_spread"].astype(np.float32)
     columns["metric_names"] = np.frombuffer(json.dumps(list(metrics)).encode(), np.uint8)

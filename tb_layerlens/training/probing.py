@@ -19,6 +19,7 @@ from tb_layerlens.failures import Failures
 from tb_layerlens.options import Options
 from tb_layerlens.records.measurement import Array
 from tb_layerlens.records.names import UPDATE
+from tb_layerlens.records.step import Measurements
 from tb_layerlens.training import numbering
 from tb_layerlens.writing.attempt import Start
 from tb_layerlens.writing.log import Log
@@ -56,8 +57,11 @@ def run_probe(model: Any, x: Any, y: Any, training: bool, options: Options, logs
     if logs:
         step = numbering.next_step(model)
         with recorder.helpers:
-            record = recorder.record(capture, layout, step, None, snapshot=True)
-        measured = [pair for pair in record.measurements if pair[0].kind != UPDATE]
+            record = recorder.record(
+                capture, recorder.agenda_of(capture), step, None, snapshot=True
+            )
+        pairs = zip(record.measurements.series, record.measurements.packed, strict=True)
+        measured = Measurements(*zip(*(p for p in pairs if p[0].kind != UPDATE), strict=True))
         log = Log(options, Start(step), Failures(strict=True))
         log.add(replace(record, measurements=measured, documents=recorder.take_documents()))
         log.close()

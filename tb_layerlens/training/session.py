@@ -154,14 +154,12 @@ class Session:
         recorder, logged = self._recorder, None
         if capture:
             is_first = self._log is None
-            layout = recorder.lay_out(capture)
+            agenda = recorder.agenda_of(capture)
             if is_first:
                 self._start(capture)
             is_due, step = self.is_due, self._step
             snapshot = is_due and step >= self._snapshot_due
-            logged = Logged(
-                capture, layout, recorder.record(capture, layout, step, result, snapshot)
-            )
+            logged = Logged(capture, recorder.record(capture, agenda, step, result, snapshot))
             if is_due:
                 self._add(logged.record)
                 self._due, self._epoch_is_due = self._next_logged(step + 1), False

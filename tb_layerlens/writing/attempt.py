@@ -6,16 +6,19 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tb_layerlens import __version__, storage
 from tb_layerlens.errors import LayerLensError
 from tb_layerlens.records import format
 from tb_layerlens.records.blocks import pack_histograms, pack_units
 from tb_layerlens.records.catalog import Series, catalog_to_json, weave
 from tb_layerlens.records.documents import pack_document
-from tb_layerlens.records.measurement import Absence
+from tb_layerlens.records.measurement import Absence, Array
 from tb_layerlens.records.names import Key
+from tb_layerlens.records.packed import rows_of
 from tb_layerlens.records.scalars import pack_scalars
-from tb_layerlens.records.step import Document, StepRecord
+from tb_layerlens.records.step import Document, Measurements, StepRecord
 from tb_layerlens.records.structure import Structure
 from tb_layerlens.writing.event_file import EventFile
 from tb_layerlens.writing.snapshot_files import SnapshotFiles
@@ -36,6 +39,13 @@ class Entry(NamedTuple):
     last: bool = False
 
 
+class _Order(NamedTuple):
+    ids: Array
+    """Ascending."""
+    places: Sequence[int]
+    """Of each id, its last place among a step's measurements."""
+
+
 class AttemptFiles:
     def __init__(self, location: str, start: Start, snapshot_budget: int) -> None:
         folder = storage.join(location, format.FOLDER)
@@ -49,6 +59,8 @@ class AttemptFiles:
         self._snapshots = SnapshotFiles(folder, token, snapshot_budget)
 
         self._catalog: dict[Key, tuple[int, Series]] = {}
+        self._ordered: Sequence[Series] = ()
+        self._order = _Order(np.zeros(0, np.int64), ())
         self._absences: dict[Key, tuple[Absence, int]] = {}
         self._structure: Structure | None = None
         self._manifest: dict[str, Any] = {
@@ -100,12 +112,10 @@ class AttemptFiles:
             self._add_documents(step, self._snapshots.write(step, tensors, keep_room))
 
     def _add_step(self, step: int, records: Sequence[StepRecord]) -> None:
-        measurements = [pair for record in records for pair in record.measurements]
+        measurements = _joined([record.measurements for record in records])
         if measurements:
             self._note_start(step)
-        keys = [series.key for series, _ in measurements]
-        if not all(map(self._catalog.__contains__, keys)):
-            self._note_series([series for series, _ in measurements])
+        ids, places = self._order_of(measurements.series)
         for record in records:
             self._note_absences(record)
             if record.structure is not None and record.structure != self._structure:
@@ -118,18 +128,26 @@ class AttemptFiles:
         self._add_states(step)
 
         metrics = {name: value for record in records for name, value in record.metrics.items()}
-        pairs = zip(keys, measurements, strict=True)
-        by_id = {self._catalog[key][0]: found for key, (_, found) in pairs}
-        if by_id:
-            histograms = {number: found.histograms for number, found in by_id.items()}
-            self._events.add(format.HISTOGRAMS, step, pack_histograms(histograms))
-        if units := {number: found.units for number, found in by_id.items() if found.units}:
-            self._events.add(format.UNITS, step, pack_units(units))
-        if by_id or metrics:  # Last: once a reader sees the step, all of it is there.
-            stats = {number: found.stats for number, found in by_id.items()}
-            self._events.add(format.SCALARS, step, pack_scalars(stats, metrics))
+        packed = [measurements.packed[at] for at in places]
+        if packed:
+            self._events.add(format.HISTOGRAMS, step, pack_histograms(ids, packed))
+        if units := pack_units(ids, packed):
+            self._events.add(format.UNITS, step, units)
+        if packed or metrics:  # Last: once a reader sees the step, all of it is there.
+            self._events.add(format.SCALARS, step, pack_scalars(ids, rows_of(packed), metrics))
         for record in records:
             self._add_documents(step, record.documents)
+
+    def _order_of(self, series: Sequence[Series]) -> _Order:
+        if series is not self._ordered:
+            keys = [one.key for one in series]
+            if not all(map(self._catalog.__contains__, keys)):
+                self._note_series(series)
+            places = {self._catalog[key][0]: at for at, key in enumerate(keys)}
+            ids = sorted(places)
+            self._order = _Order(np.array(ids, np.int64), [places[number] for number in ids])
+            self._ordered = series
+        return self._order
 
     def _note_start(self, step: int) -> None:
         """Stated, so that losing the first step does not put an earlier attempt's in its place."""
@@ -179,3 +197,11 @@ class AttemptFiles:
     def _add_documents(self, step: int, documents: Sequence[Document]) -> None:
         for topic, body, attachment in documents:
             self._events.add(topic, step, pack_document(body, attachment))
+
+
+def _joined(parts: Sequence[Measurements]) -> Measurements:
+    filled = [part for part in parts if part]
+    if len(filled) == 1:
+        return filled[0]
+    series = [one for part in filled for one in part.series]
+    return Measurements(series, [one for part in filled for one in part.packed])

@@ -41,7 +41,7 @@ class Log:
         size = (
             _BYTES_PER_MEASUREMENT * (1 + len(record.measurements))
             + (_BYTES_PER_STEP if record.step != self._last_step else 0)
-            + sum(3 * len(found.units.active) for _, found in record.measurements if found.units)
+            + 3 * int(record.measurements.rows["units"].sum())
             + sum(array.nbytes for array in snapshot.values())
             + sum(len(document.attachment) for document in record.documents)
         )

@@ -17,11 +17,11 @@ from tb_layerlens.options import (
 )
 from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.format import MAX_NAME_LENGTH
-from tb_layerlens.records.measurement import Array
-from tb_layerlens.records.measuring import is_real, measure
+from tb_layerlens.records.measurement import Array, Task
+from tb_layerlens.records.measuring import is_real, measure_all
 from tb_layerlens.records.names import ACTIVATION, PER_EXAMPLE_KINDS, Key, check_kind, owner
 from tb_layerlens.records.schedule import next_snapshot
-from tb_layerlens.records.step import StepRecord
+from tb_layerlens.records.step import Measurements, StepRecord
 from tb_layerlens.storage import PathLike
 from tb_layerlens.writing.attempt import Start
 from tb_layerlens.writing.log import Log
@@ -76,7 +76,7 @@ class Writer:
         key, step = _checked_key(name, kind), _checked_step(step)
         values = _to_array(key, array)
         mask = ~np.ma.getmaskarray(array) if np.ma.isMaskedArray(array) else None
-        measured = measure(values, unit_axis=-1 if kind == ACTIVATION else None, mask=mask)
+        measured = measure_all([Task(values, -1 if kind == ACTIVATION else None, mask)])
         series = Series(name, kind, owner(key), values.shape, values.dtype.name)
         with self._lock:
             if step >= self._snapshot_due:
@@ -88,7 +88,7 @@ class Writer:
             if snapshot and self._options.max_snapshot_bytes:
                 per_example = kind in PER_EXAMPLE_KINDS and values.ndim
                 whole[key] = (values[: self._options.examples] if per_example else values).copy()
-            self._log.add(StepRecord(step, [(series, measured)], snapshot=whole))
+            self._log.add(StepRecord(step, Measurements([series], measured), snapshot=whole))
 
     def flush(self) -> None:
         """Returns when everything added so far is written."""

@@ -13,7 +13,7 @@ from tb_layerlens.records.measurement import NO_FLAGS
 from tb_layerlens.records.measuring import measure
 from tb_layerlens.records.names import Key, owner
 from tb_layerlens.records.schedule import next_logged
-from tb_layerlens.records.step import StepRecord
+from tb_layerlens.records.step import Measurements, StepRecord
 from tb_layerlens.writing.attempt import Start
 from tb_layerlens.writing.log import Log
 
@@ -92,15 +92,15 @@ def log(new_folder):
         folder = new_folder()
         out = Log(checked_options(folder), Start(None), Failures(True))
         for step in steps:
-            measurements = []
+            pairs = []
             for (name, kind), array in tensors(step).items():
                 series = Series(name, kind, owner(Key(name, kind)), array.shape, array.dtype.name)
                 own = flags(step) if flags and kind == "weight_gradient" else NO_FLAGS
                 axis = -1 if kind == "activation" else None
-                measurements.append((series, measure(array, unit_axis=axis, flags=own)))
+                pairs.append((series, measure(array, unit_axis=axis, flags=own)))
             told = (documents or {}).get(step, ())
             numbers = metrics(step) if metrics else {}
-            out.add(StepRecord(step, measurements, numbers, documents=told, **state))
+            out.add(StepRecord(step, Measurements.of(pairs), numbers, documents=told, **state))
         out.close()
         return folder
 

@@ -9,7 +9,7 @@ from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.documents import pack_document
 from tb_layerlens.records.measuring import measure
 from tb_layerlens.records.scalars import COLUMNS
-from tb_layerlens.records.step import StepRecord
+from tb_layerlens.records.step import Measurements, StepRecord
 from tests.reading.forging import append, log_records, write_newer_format
 from tests.records.arrays import assert_counts, assert_exact
 from tests.sample_runs import event_files, everything, served, snapshot_files, values, write_run
@@ -137,7 +137,7 @@ def test_workers_pool_their_examples_but_not_their_weights(tmp_path):
             (Series("a", "activation", "a", (None, 3), "float64"), measure(batch, unit_axis=-1)),
         ]
         metrics = {"loss": worker + 0.5, "loss_1": 1.0, "loss_scale": 8.0 + worker}
-        records = [StepRecord(0, measured[:: 1 if worker else -1], metrics)]
+        records = [StepRecord(0, Measurements.of(measured[:: 1 if worker else -1]), metrics)]
         log_records(tmp_path, records, start=0, worker=worker)
     run, whole = ll.read(tmp_path), np.concatenate(batches)
     assert [attempt.workers for attempt in run.attempts] == [3]
@@ -154,7 +154,9 @@ def test_non_finite_steps(tmp_path):
     series = Series("w", "weight", "w", (1,), "float64")
     cases = [(1, 1), (np.nan, 1), (-np.inf, 1), (0, 1), (1, np.nan)]
     records = [
-        StepRecord(step, [(series, measure(np.array([value], float)))], {"loss": loss})
+        StepRecord(
+            step, Measurements.of([(series, measure(np.array([value], float)))]), {"loss": loss}
+        )
         for step, (value, loss) in enumerate(cases)
     ]
     log_records(tmp_path, records)

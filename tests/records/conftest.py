@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tb_layerlens.records import measuring, numpy_kernel
+from tb_layerlens.records import measuring
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +17,6 @@ def compiled_kernel():
 @pytest.fixture(scope="module", params=["numpy", "compiled"])
 def each_kernel(request):
     is_numpy = request.param == "numpy"
-    kernel = numpy_kernel if is_numpy else request.getfixturevalue("compiled_kernel")
-    with patch.object(measuring, "kernel", kernel):
+    kernel = None if is_numpy else request.getfixturevalue("compiled_kernel")
+    with patch.object(measuring, "compiled", kernel):
         yield

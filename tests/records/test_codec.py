@@ -19,7 +19,9 @@ from tb_layerlens.records.documents import pack_document, unpack_document
 from tb_layerlens.records.format import MAX_SERIES, MAX_STEP, DamagedError
 from tb_layerlens.records.framing import frame
 from tb_layerlens.records.header import find_record, with_header
+from tb_layerlens.records.measurement import Measurement
 from tb_layerlens.records.measuring import measure
+from tb_layerlens.records.packed import pack, rows_of
 from tb_layerlens.records.scalars import pack_scalars, unpack_scalars
 from tests.records.arrays import hard_arrays
 
@@ -43,6 +45,15 @@ class Bytes:
 def stored(payload):
     source = Bytes(with_header("topic", 0, 0, payload))
     return source, find_record(source, 0, len(source.data))
+
+
+def ascending(measured):
+    return np.array(sorted(measured), np.int64), [pack(measured[i]) for i in sorted(measured)]
+
+
+def scalars_of(measured, metrics):
+    ids, packed = ascending(measured)
+    return pack_scalars(ids, rows_of(packed), metrics)
 
 
 @given(st.binary(max_size=200))
@@ -75,7 +86,7 @@ def test_columns_come_back_exactly(columns):
 
 @given(MEASURED, st.dictionaries(st.text(), st.floats()))
 def test_scalars_come_back_exactly(measured, metrics):
-    record = unpack_scalars(pack_scalars({i: m.stats for i, m in measured.items()}, metrics))
+    record = unpack_scalars(scalars_of(measured, metrics))
     np.testing.assert_equal(dict(record.metrics), metrics)
     for number, one in measured.items():
         with np.errstate(over="ignore"):
@@ -89,11 +100,10 @@ def test_scalars_come_back_exactly(measured, metrics):
 def test_histograms_and_units_come_back_exactly(measured):
     histograms = {number: one.histograms for number, one in measured.items()}
     units = {number: one.units for number, one in measured.items() if one.units}
-    for items, pack, read in [
-        (histograms, pack_histograms, read_histograms),
-        (units, pack_units, read_units),
-    ]:
-        source, record = stored(pack(items))
+    cases = [(histograms, pack_histograms, read_histograms), (units, pack_units, read_units)]
+    assert (pack_units(*ascending(measured)) is None) == (not units)
+    for items, encode, read in (case for case in cases if case[0]):
+        source, record = stored(encode(*ascending(measured)))
         for number, item in items.items():
             np.testing.assert_equal(astuple(read(source, record, number)), astuple(item))
         assert read(source, record, next(i for i in range(9) if i not in items)) is None
@@ -111,15 +121,14 @@ def test_a_config_may_hold_what_json_cannot():
 
 
 def test_unknown_columns_are_ignored():
-    stats = measure(np.arange(4.0)).stats
-    columns = Columns(pack_scalars({3: stats}, {"loss": 2.0}))
+    columns = Columns(scalars_of({3: measure(np.arange(4.0))}, {"loss": 2.0}))
     record = unpack_scalars(pack_columns({"kurtosis": np.ones(5), **columns}))
     assert (record.stats(3).mean, record.metrics) == (1.5, {"loss": 2.0})
 
 
 @given(st.lists(st.tuples(st.integers(0, 400), st.integers(0, 255)), min_size=1, max_size=4))
 def test_a_payload_with_any_bytes_changed_decodes_or_is_refused(changes):
-    scalars = pack_scalars({0: measure(np.arange(4.0)).stats}, {"loss": 2.0})
+    scalars = scalars_of({0: measure(np.arange(4.0))}, {"loss": 2.0})
     for payload, unpack in [(scalars, unpack_scalars), (pack_document({"a": 1}), unpack_document)]:
         changed = bytearray(payload)
         for at, byte in changes:
@@ -142,9 +151,11 @@ def test_a_payload_with_any_bytes_changed_decodes_or_is_refused(changes):
     ids=lambda change: next(iter(change)),
 )
 def test_an_impossible_histogram_is_refused(change):
-    forged = replace(measure(np.arange(4.0)).histograms, **change)
+    found = measure(np.arange(4.0))
+    histograms = replace(found.histograms, **change)
+    forged = Measurement(replace(found.stats, min=histograms.min), histograms)
     with pytest.raises(DamagedError):
-        read_histograms(*stored(pack_histograms({0: forged})), 0)
+        read_histograms(*stored(pack_histograms(*ascending({0: forged}))), 0)
 
 
 @given(st.lists(st.booleans(), max_size=12))

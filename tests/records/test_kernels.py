@@ -8,6 +8,7 @@ from hypothesis.extra import numpy as hnp
 
 from tb_layerlens.records import measuring, numpy_kernel
 from tb_layerlens.records.measurement import Flag, Task
+from tb_layerlens.records.packed import unpack
 from tests.records.arrays import assert_same_measurement, hard_arrays
 
 # Around the sizes of a vector, a chunk, a block, and the largest tensor that is binned whole.
@@ -51,7 +52,7 @@ ANY_FLOATS = hnp.arrays("f4", 40, elements=st.floats(width=32, allow_nan=False))
 @settings(max_examples=1_000, deadline=None)
 @given(tasks() | (hard_arrays() | ANY_FLOATS).map(lambda array: Task(array, unit_axis=-1)))
 def test_equal_to_numpy(compiled_kernel, task):
-    assert_same_measurement(compiled_kernel.measure_all([task])[0], numpy_kernel.measure(task))
+    assert_same_measurement(measuring.measure(**task._asdict()), numpy_kernel.measure(task))
 
 
 def test_the_compiled_kernel_does_the_usual_work_itself(compiled_kernel, monkeypatch):
@@ -63,7 +64,7 @@ def test_the_compiled_kernel_does_the_usual_work_itself(compiled_kernel, monkeyp
 
 def test_an_unaligned_array(compiled_kernel):
     array = np.frombuffer(b"\0" + np.float32([1, 2, 6]).tobytes(), np.float32, offset=1)
-    assert compiled_kernel.measure_all([Task(array)])[0].stats.mean == 3
+    assert measuring.measure(array).stats.mean == 3
 
 
 @pytest.mark.usefixtures("each_kernel")
@@ -74,5 +75,5 @@ def test_a_batch_keeps_its_order_across_threads_and_kernels():
     batch[3:3] = Task(np.float32([1, np.nan])), Task(np.arange(5)), Task(np.ones(2), more_zeros=3)
     with measuring.helper_threads() as helpers:
         measured = measuring.measure_all(batch, helpers)
-    for found, task in zip(measured, batch, strict=True):
+    for found, task in zip(map(unpack, measured), batch, strict=True):
         assert_same_measurement(found, numpy_kernel.measure(task))

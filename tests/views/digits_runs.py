@@ -11,7 +11,7 @@ from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.measurement import FROZEN
 from tb_layerlens.records.measuring import measure
 from tb_layerlens.records.names import Key, owner
-from tb_layerlens.records.step import StepRecord
+from tb_layerlens.records.step import Measurements, StepRecord
 from tb_layerlens.records.structure import Call, Edge, Layer, Node, Structure, Weight
 from tb_layerlens.writing.attempt import Start
 from tb_layerlens.writing.log import Log
@@ -43,13 +43,13 @@ def train(log_dir, steps=60, layers=LAYERS, rate=lambda step: 0.2, nan_at=None):
             seen[Key(name, "update")] = -rate(step) * seen[Key(name, "weight_gradient")]
             weights[name] = weights[name] + seen[Key(name, "update")]
         keys = sorted(seen, key=lambda key: (layers.index(owner(key)), "bias" in key.name))
-        measured = [
+        measured = Measurements.of(
             (
                 Series(*key, owner(key), seen[key].shape, "float64"),
                 measure(seen[key], unit_axis=-1 if key.kind == "activation" else None),
             )
             for key in keys
-        ]
+        )
         snapshot = seen if step == 0 else {}
         log.add(StepRecord(step, measured, {"loss": loss}, _structure(layers), absences, snapshot))
         truth |= {(*key, step): array for key, array in seen.items()}

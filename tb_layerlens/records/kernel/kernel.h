@@ -12,13 +12,22 @@
 #define BIN_ALL_UP_TO 65536
 #define SAMPLE_SIZE 16384
 #define MOST_CELLS 63
+#define MOST_UNITS 16384
 #define SPREAD_EXAMPLES 32
 #define SPREAD_POSITIONS 256
+#define SAMPLED 2
 
+#define BLOCK 4096
 #define LEAST_PERIOD 256
 #define MOST_BINS (MOST_CELLS + 4)
 #define LOWEST_OCTAVE (-149)
 #define OCTAVES (128 - LOWEST_OCTAVE)
+
+/* A bucket is a sign, an exponent and five bits of mantissa. */
+#define BUCKETS 16384
+#define EXPONENTS 256
+#define ZERO_SLOTS 16
+#define SLOTS (BUCKETS + EXPONENTS + ZERO_SLOTS)
 
 /* Compiled once for each width of vector; the loader picks what the processor has. */
 #if defined(__x86_64__) && defined(__GLIBC__) && defined(__has_attribute)
@@ -45,28 +54,54 @@ typedef struct {
     size_t examples; /* The length of the first axis, or 0 if the spread is not wanted. */
 } Tensor;
 
+/* `ROW` of packed.py. */
 typedef struct {
-    size_t zero;
-    float low, high;
-    double mean, std;
-} Moments;
+    int64_t count, nan, inf, zero, flags;
+    double min, max, mean, std, example_spread;
+    int64_t exponent, first_cut, zeros, first_octave, bins, octaves, units;
+} Row;
 
 typedef struct {
-    int exponent, first_cut, first_octave;
-    size_t bins, octaves, zeros;
+    int is_finite; /* Else nothing more is known. */
+    Row row;
+    uint8_t *shares;                     /* Three for each unit. */
     int64_t counts[MOST_BINS + OCTAVES]; /* The bins by value, and then the octaves. */
-} Histograms;
+} Result;
 
-/* One pass over the tensor, which also fills `binned` with the values to bin and `unit_zeros`,
- * which needs room for LEAST_PERIOD more. `points` choose the sample. Returns 0 at a NaN or an
- * infinity. */
-int scan(const Tensor *, const double *points, Moments *, float *binned, uint32_t *unit_zeros);
+/* One thread's scratch memory. Only `slots` must begin as zeros, and it is left so. */
+typedef struct {
+    uint32_t slots[SLOTS];
+    uint32_t below[BUCKETS + 1];
+    uint32_t unit_counts[3 * MOST_UNITS + LEAST_PERIOD];
+    uint32_t keys[BIN_ALL_UP_TO];
+    float binned[2][BIN_ALL_UP_TO];
+} Workspace;
 
-/* Bins `count` values of a tensor that is not constant. `spare` has room for twice as many. */
-void bin(const float *values, size_t count, const Moments *, uint32_t *spare, Histograms *);
+/* One pass over a tensor, a block at a time. It also draws the values to bin into `binned`, unless
+ * they are the tensor as it lies, and counts each unit's zeros. `points` choose the sample. */
+typedef struct {
+    const Tensor *tensor;
+    const double *points;
+    float *binned;
+    uint32_t *unit_zeros;
+    Row *row;
+    size_t sampled, period;
+    double origin, mean, deviations; /* `mean` counts from `origin`. */
+} Scan;
+
+Scan begin_scan(const Tensor *, const double *points, float *binned, uint32_t *unit_zeros, Row *);
+
+/* Returns 0 at a NaN or an infinity. */
+int scan_block(Scan *, size_t start);
+
+/* Returns the values to bin. */
+const float *end_scan(Scan *);
+
+/* Bins `count` values of the tensor whose statistics are in `out`. */
+void bin(const float *values, size_t count, Workspace *, Result *out);
 
 /* `counts` holds each unit's zeros, and room for twice as many numbers behind them. */
-void unit_shares(const Tensor *, const Moments *, uint32_t *counts, uint8_t *shares);
+void unit_shares(const Tensor *, const Row *, uint32_t *counts, uint8_t *shares);
 
 double example_spread(const Tensor *, const double *points);
 

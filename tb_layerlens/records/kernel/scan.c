@@ -2,7 +2,6 @@
 
 #include "kernel.h"
 
-#define BLOCK 4096
 #define CACHE_LINE 64
 /* Each lane has sums of its own, so no order of addition changes with the width of vectors. */
 #define LANES 32
@@ -22,24 +21,19 @@ static inline void fetch_next_block(const float *row) {
 }
 
 /* `source` is the part of the tensor that `values` come from. */
-VECTORISED static void add_up(const float *values, size_t count, Tensor source, Block *block) {
-    float low[LANES], high[LANES], last[LANES];
+VECTORISED static Block add_up(const float *values, size_t count, const float *source) {
+    float low[LANES], high[LANES];
     double sum[LANES] = {0}, squares[LANES] = {0};
     uint32_t zero[LANES] = {0};
     const float first = values[0];
-    const size_t whole = count - count % LANES, padding = whole < count ? whole + LANES - count : 0;
+    const size_t whole = count - count % LANES;
 
-    for (size_t lane = 0; lane < LANES; lane++) {
-        low[lane] = high[lane] = first;
-        last[lane] = whole + lane < count ? values[whole + lane] : first;
-    }
-    for (size_t at = 0; at < count; at += LANES) {
-        const float *row = at < whole ? values + at : last;
-        fetch_next_block(source.values + at);
-        if (source.minus) fetch_next_block(source.minus + at);
+    for (size_t lane = 0; lane < LANES; lane++) low[lane] = high[lane] = first;
+    for (size_t at = 0; at < whole; at += LANES) {
+        fetch_next_block(source + at);
 #pragma GCC unroll 1
         for (size_t lane = 0; lane < LANES; lane++) {
-            const float value = row[lane];
+            const float value = values[at + lane];
             const double distance = (double)value - first;
             low[lane] = LESSER(value, low[lane]);
             high[lane] = GREATER(value, high[lane]);
@@ -48,15 +42,26 @@ VECTORISED static void add_up(const float *values, size_t count, Tensor source, 
             squares[lane] += distance * distance;
         }
     }
-    *block = (Block){0, first, first, 0, 0};
-    for (size_t lane = 0; lane < LANES; lane++) {
-        block->low = LESSER(low[lane], block->low);
-        block->high = GREATER(high[lane], block->high);
-        block->zero += zero[lane];
-        block->sum += sum[lane];
-        block->squares += squares[lane];
+#pragma GCC unroll 5
+    for (size_t half = LANES / 2; half; half /= 2)
+#pragma GCC unroll 1
+        for (size_t lane = 0; lane < half; lane++) {
+            low[lane] = LESSER(low[lane + half], low[lane]);
+            high[lane] = GREATER(high[lane + half], high[lane]);
+            zero[lane] += zero[lane + half];
+            sum[lane] += sum[lane + half];
+            squares[lane] += squares[lane + half];
+        }
+    Block block = {zero[0], low[0], high[0], sum[0], squares[0]};
+    for (const float *value = values + whole; value < values + count; value++) {
+        const double distance = (double)*value - first;
+        block.low = LESSER(*value, block.low);
+        block.high = GREATER(*value, block.high);
+        block.zero += *value == 0;
+        block.sum += distance;
+        block.squares += distance * distance;
     }
-    block->zero -= first == 0 ? padding : 0;
+    return block;
 }
 
 VECTORISED static void subtract(const float *a, const float *b, size_t count, float *restrict out) {
@@ -72,49 +77,69 @@ VECTORISED static void add_unit_zeros(const float *restrict values, size_t count
     }
 }
 
-int scan(const Tensor *tensor, const double *points, Moments *moments, float *binned,
-         uint32_t *unit_zeros) {
-    const size_t count = tensor->count, units = tensor->units;
-    float change[BLOCK];
-    double origin = 0, mean = 0, deviations = 0; /* `mean` counts from `origin`. */
-    size_t sampled = 0;
+Scan begin_scan(const Tensor *tensor, const double *points, float *binned, uint32_t *unit_zeros,
+                Row *row) {
     /* Narrow rows are taken several at a time, to fill the vectors. */
+    const size_t units = tensor->units;
     const size_t period = units ? units * (1 + (LEAST_PERIOD - 1) / units) : 0;
     memset(unit_zeros, 0, period * sizeof *unit_zeros);
-    *moments = (Moments){0, INFINITY, -INFINITY, 0, 0};
+    row->count = (int64_t)tensor->count;
+    row->min = INFINITY;
+    row->max = -INFINITY;
+    return (Scan){tensor, points, binned, unit_zeros, row, .period = period};
+}
 
-    for (size_t start = 0; start < count; start += BLOCK) {
-        const size_t size = LESSER(BLOCK, count - start), stop = start + size;
-        const Tensor source = {.values = tensor->values + start,
-                               .minus = tensor->minus ? tensor->minus + start : NULL};
-        const float *values = source.minus ? change : source.values;
-        if (source.minus) subtract(source.values, source.minus, size, change);
-        Block block;
-        add_up(values, size, source, &block);
-        if (!isfinite(block.squares)) return 0;
+VECTORISED static void draw_sample(Scan *scan, const float *values, size_t start, size_t stop) {
+    const double count = (double)scan->row->count, first = (double)start, beyond = (double)stop;
+    const double *points = scan->points + scan->sampled;
+    float *restrict binned = scan->binned + scan->sampled;
+    /* There is one point in each stratum, so this is right but for the last two. */
+    const size_t guess = (size_t)(beyond / count * SAMPLE_SIZE), left = SAMPLE_SIZE - scan->sampled;
+    size_t size = GREATER(guess, scan->sampled + 1) - scan->sampled - 1;
+    while (size < left && points[size] * count < beyond) size++;
 
-        origin = start ? origin : values[0];
-        const double offset = block.sum / size, apart = (values[0] - origin) + offset - mean;
-        deviations += GREATER(block.squares - block.sum * offset, 0);
-        deviations += apart * apart * ((double)start * size / stop);
-        mean += apart * ((double)size / stop);
-        moments->zero += block.zero;
-        moments->low = LESSER(block.low, moments->low);
-        moments->high = GREATER(block.high, moments->high);
+    int32_t places[BLOCK];
+    for (size_t at = 0; at < size; at++) places[at] = (int32_t)(points[at] * count - first);
+    for (size_t at = 0; at < size; at++) binned[at] = values[places[at]];
+    scan->sampled += size;
+}
 
-        if (units && block.zero) add_unit_zeros(values, size, start % period, period, unit_zeros);
-        if (count <= BIN_ALL_UP_TO) {
-            memcpy(binned + start, values, size * sizeof *values);
-            continue;
-        }
-        for (; sampled < SAMPLE_SIZE; sampled++) {
-            const size_t at = (size_t)(int64_t)(points[sampled] * (double)(int64_t)count);
-            if (at >= stop) break;
-            binned[sampled] = values[at - start];
-        }
+int scan_block(Scan *scan, size_t start) {
+    const Tensor *tensor = scan->tensor;
+    const size_t size = LESSER(BLOCK, tensor->count - start), stop = start + size;
+    const float *source = tensor->values + start, *values = source;
+    const int is_sampled = tensor->count > BIN_ALL_UP_TO;
+    float passing[BLOCK];
+    if (tensor->minus) {
+        float *change = is_sampled ? passing : scan->binned + start;
+        subtract(source, tensor->minus + start, size, change);
+        values = change;
     }
-    for (size_t at = period; at > units; at--) unit_zeros[at - 1 - units] += unit_zeros[at - 1];
-    moments->mean = LESSER(GREATER(origin + mean, moments->low), moments->high);
-    moments->std = sqrt(deviations / count);
+    const Block block = add_up(values, size, source);
+    if (!isfinite(block.squares)) return 0;
+
+    scan->origin = start ? scan->origin : values[0];
+    const double offset = block.sum / size;
+    const double apart = (values[0] - scan->origin) + offset - scan->mean;
+    scan->deviations += GREATER(block.squares - block.sum * offset, 0);
+    scan->deviations += apart * apart * ((double)start * size / stop);
+    scan->mean += apart * ((double)size / stop);
+    scan->row->zero += (int64_t)block.zero;
+    scan->row->min = LESSER(block.low, scan->row->min);
+    scan->row->max = GREATER(block.high, scan->row->max);
+
+    if (scan->period && block.zero)
+        add_unit_zeros(values, size, start % scan->period, scan->period, scan->unit_zeros);
+    if (is_sampled) draw_sample(scan, values, start, stop);
     return 1;
+}
+
+const float *end_scan(Scan *scan) {
+    const Tensor *tensor = scan->tensor;
+    Row *row = scan->row;
+    for (size_t at = scan->period; at > tensor->units; at--)
+        scan->unit_zeros[at - 1 - tensor->units] += scan->unit_zeros[at - 1];
+    row->mean = LESSER(GREATER(scan->origin + scan->mean, row->min), row->max);
+    row->std = sqrt(scan->deviations / tensor->count);
+    return tensor->minus || tensor->count > BIN_ALL_UP_TO ? scan->binned : tensor->values;
 }

@@ -16,17 +16,17 @@ VECTORISED static void count_near_ends(const Tensor *tensor, uint32_t *restrict 
         }
 }
 
-VECTORISED void unit_shares(const Tensor *tensor, const Moments *moments, uint32_t *counts,
+VECTORISED void unit_shares(const Tensor *tensor, const Row *row, uint32_t *counts,
                             uint8_t *shares) {
     const size_t units = tensor->units;
     const uint32_t rows = (uint32_t)(tensor->count / units);
-    const float peak = GREATER(-moments->low, moments->high);
+    const double peak = GREATER(-row->min, row->max);
     uint32_t *high = counts + units, *low = high + units;
 
     for (size_t unit = 0; unit < units; unit++) counts[unit] = rows - counts[unit];
     memset(high, 0, 2 * units * sizeof *counts);
-    if (peak <= 1 && (peak > NEAR_ONE || moments->low >= 0)) count_near_ends(tensor, high, low);
-    if (moments->low < 0) memset(low, 0, units * sizeof *counts);
+    if (peak <= 1 && (peak > NEAR_ONE || row->min >= 0)) count_near_ends(tensor, high, low);
+    if (row->min < 0) memset(low, 0, units * sizeof *counts);
 
     const double scale = (double)ALL_VALUES / rows;
     for (size_t at = 0; at < 3 * units; at++) {
@@ -36,22 +36,25 @@ VECTORISED void unit_shares(const Tensor *tensor, const Moments *moments, uint32
     }
 }
 
-double example_spread(const Tensor *tensor, const double *points) {
+VECTORISED double example_spread(const Tensor *tensor, const double *points) {
     const size_t width = tensor->count / tensor->examples;
     const size_t rows = LESSER(tensor->examples, SPREAD_EXAMPLES);
     const size_t positions = LESSER(width, SPREAD_POSITIONS);
     size_t places[SPREAD_POSITIONS];
+    float first[SPREAD_POSITIONS], own[SPREAD_POSITIONS];
     double sums[SPREAD_POSITIONS] = {0}, squares[SPREAD_POSITIONS] = {0}, deviations = 0;
 
     for (size_t at = 0; at < positions; at++)
         places[at] = width > SPREAD_POSITIONS ? (size_t)(points[at] * width) : at;
-    for (size_t row = 1; row < rows; row++)
+    for (size_t at = 0; at < positions; at++) first[at] = tensor->values[places[at]];
+    for (size_t row = 1; row < rows; row++) {
+        for (size_t at = 0; at < positions; at++) own[at] = tensor->values[row * width + places[at]];
         for (size_t at = 0; at < positions; at++) {
-            const float *first = tensor->values + places[at];
-            const double distance = (double)first[row * width] - *first;
+            const double distance = (double)own[at] - first[at];
             sums[at] += distance;
             squares[at] += distance * distance;
         }
+    }
     for (size_t at = 0; at < positions; at++)
         deviations += squares[at] - sums[at] * sums[at] / rows;
     return sqrt(GREATER(deviations, 0) / (rows * positions));
