@@ -1,6 +1,7 @@
 """Every way of running `fit` trains as without LayerLens, and logs the right numbers."""
 
 import threading
+import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 from keras import layers
 
 import tb_layerlens as ll
+from tb_layerlens.capture.twins import Twin
 from tb_layerlens.records.measurement import Flag
 from tests.capture.oracle import (
     BATCH,
@@ -335,6 +337,24 @@ def test_an_error_of_the_step_itself_passes_through_once(tmp_path):
     with pytest.raises(tf.errors.OpError, match="broken batch"):
         case.train(lens(tmp_path, every=1))
     assert (len(calls), ll.read(tmp_path).steps, hooked_functions()) == (3, [0, 1], before)
+
+
+def test_no_tensor_of_a_logged_step_outlives_it(tmp_path, monkeypatch):
+    run, payloads, alive = Twin.run, [], []
+
+    def remember(self, call):
+        result, payload = run(self, call)
+        payloads.extend(map(weakref.ref, payload))
+        return result, payload
+
+    def count(batch, logs):
+        alive.append(sum(one() is not None for one in payloads))
+
+    monkeypatch.setattr(Twin, "run", remember)
+    counter = keras.callbacks.LambdaCallback(on_train_batch_end=count)
+    fit(Case().model(), lens(tmp_path, every=1, max_snapshot_bytes=0), counter)
+    assert payloads
+    assert alive[1:] == [0] * 4
 
 
 def test_a_model_saved_mid_run_carries_nothing_of_ours(tmp_path):

@@ -26,7 +26,7 @@ assert run.stats("dense/kernel", "weight", 0).mean == 2
 assert run.histogram("dense/kernel", "weight", 0)[0].sum() == 2
 assert run.tensor("dense/kernel", "weight", 0).tolist() == [[1, 3]]
 assert ll.diagnose(ll.read("logs/trained")) is not None
-print(sys.modules["tb_layerlens.records.measuring"].kernel.__name__)
+print(bool(sys.modules["tb_layerlens.records.measuring"].compiled))
 """
 
 
@@ -91,8 +91,7 @@ def test_an_install_writes_reads_and_shows(clone, tmp_path, tensorboard, open_ta
     shutil.copytree(FORMAT_1, tmp_path / "logs" / "trained")
     outside = {"cwd": tmp_path, "env": env}
     is_compiled = source == "wheel, newest" and shutil.which("cc")
-    kernel = call(programs / "python", "-c", USE, **outside).strip()
-    assert kernel.endswith("compiled_kernel" if is_compiled else "numpy_kernel")
+    assert call(programs / "python", "-c", USE, **outside).strip() == str(bool(is_compiled))
     assert "own,0,dense/kernel,weight,2," in call(
         programs / "layerlens", "export", "logs", **outside
     )

@@ -23,6 +23,7 @@ BENDS = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-5 * x)),
     "narrow": lambda x: 1 + x * 1e-7,
     "on the cuts": lambda x: np.round(x * 8) / 8,
+    "powers of two": lambda x: np.sign(x) * 2 ** np.round(x),
     "decades": lambda x: x**21 * 1e-15,
     "outlier": lambda x: np.where(x == x.flat[0], 1e6, x),
     "constant": lambda x: x * 0 + 0.1,
@@ -60,6 +61,23 @@ def test_the_compiled_kernel_does_the_usual_work_itself(compiled_kernel, monkeyp
     array = np.float32([[1, 2], [3, 6]])
     assert measuring.measure(array, unit_axis=-1).stats.mean == 3
     assert measuring.measure(array.astype(np.float16), minus=array.T).stats.min == -1
+
+
+@pytest.mark.parametrize("size", [5, 4_097, 70_000])
+@pytest.mark.parametrize("broken", [None, 0, 2], ids=["finite", "before", "after"])
+def test_a_weight_and_its_update_in_one_pass(compiled_kernel, size, broken):
+    arrays = np.random.default_rng(size).standard_normal((3, size), np.float32)
+    if broken is not None:
+        arrays[broken, -1] = np.inf
+    before, gradient, after = arrays
+    batch = [
+        Task(before, -1),
+        Task(gradient),
+        Task(after, minus=before),
+        Task(gradient, minus=before),
+    ]
+    for found, task in zip(map(unpack, measuring.measure_all(batch)), batch, strict=True):
+        assert_same_measurement(found, numpy_kernel.measure(task))
 
 
 def test_an_unaligned_array(compiled_kernel):

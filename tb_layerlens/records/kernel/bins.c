@@ -152,7 +152,8 @@ static double coarse(double value) {
 
 static void find_range(const float *values, size_t count, const Ladder *ladder, const Row *row,
                        uint32_t *keys, double inner[2]) {
-    const uint32_t nonzero = (uint32_t)(count - row->zeros), negatives = ladder->below[ladder->half];
+    const uint32_t nonzero = (uint32_t)(count - row->zeros);
+    const uint32_t negatives = ladder->below[ladder->half];
     inner[0] = inner[1] = 0;
     if (!nonzero) return;
     const uint32_t trimmed = nonzero >= FEWEST_TO_TRIM ? (uint32_t)ceil(TRIM * (nonzero - 1)) : 0;

@@ -89,7 +89,8 @@ static void run_job(Job *first, const Batch *batch, Workspace *space) {
     }
     for (size_t start = 0; start < first->tensor.count; start += BLOCK)
         for (int at = 0; at < count; at++)
-            if (jobs[at]->result.is_finite) jobs[at]->result.is_finite = scan_block(scans + at, start);
+            if (jobs[at]->result.is_finite)
+                jobs[at]->result.is_finite = scan_block(scans + at, start);
 
     for (int at = 0; at < count; at++) {
         const Tensor *tensor = &jobs[at]->tensor;

@@ -48,7 +48,8 @@ VECTORISED double example_spread(const Tensor *tensor, const double *points) {
         places[at] = width > SPREAD_POSITIONS ? (size_t)(points[at] * width) : at;
     for (size_t at = 0; at < positions; at++) first[at] = tensor->values[places[at]];
     for (size_t row = 1; row < rows; row++) {
-        for (size_t at = 0; at < positions; at++) own[at] = tensor->values[row * width + places[at]];
+        for (size_t at = 0; at < positions; at++)
+            own[at] = tensor->values[row * width + places[at]];
         for (size_t at = 0; at < positions; at++) {
             const double distance = (double)own[at] - first[at];
             sums[at] += distance;
