@@ -5,16 +5,15 @@ One layer's history then costs two short reads a step, however many layers there
 
 import math
 import struct
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
+import cramjam
 import numpy as np
 
 from tb_layerlens.records.binning import LOWEST_OCTAVE
 from tb_layerlens.records.columns import Columns, narrowed, pack_narrow_columns
-from tb_layerlens.records.documents import inflate
 from tb_layerlens.records.format import MAX_SERIES, DamagedError
 from tb_layerlens.records.framing import Source, checksum
 from tb_layerlens.records.header import Record
@@ -107,17 +106,20 @@ def _pack(rows: Mapping[str, Array], runs: Mapping[str, Array], lengths: Array) 
     for number, (start, stop) in zip(numbers.tolist(), spans, strict=True):
         columns = {name: own[start:stop] for name, own in rows.items()}
         columns |= {name: own[offsets[start] : offsets[stop]] for name, own in runs.items()}
-        block = _deflate(pack_narrow_columns(columns))
+        block = bytes(cramjam.snappy.compress_raw(pack_narrow_columns(columns)))
         entries.append(_ENTRY.pack(number, len(block), checksum(block)))
         blocks.append(block)
     directory = b"".join(entries)
     return b"".join([_HEAD.pack(len(entries), checksum(directory)), directory, *blocks])
 
 
-def _deflate(data: bytes) -> bytes:
-    """Counts seldom repeat except in runs, and looking for nothing else is faster."""
-    deflater = zlib.compressobj(1, memLevel=6, strategy=zlib.Z_RLE)
-    return deflater.compress(data) + deflater.flush()
+def _expanded(block: bytes) -> bytes:
+    try:
+        if cramjam.snappy.decompress_raw_len(block) > _MAX_BLOCK_BYTES:
+            raise DamagedError(f"it expands past the limit of {_MAX_BLOCK_BYTES:,} bytes")
+        return bytes(cramjam.snappy.decompress_raw(block))
+    except cramjam.DecompressionError as error:
+        raise DamagedError("it does not decompress") from error
 
 
 def _read(
@@ -127,7 +129,7 @@ def _read(
         block = _block(source, record, series // _SERIES_PER_BLOCK)
         if block is None:
             return None
-        columns = Columns(inflate(block, _MAX_BLOCK_BYTES))
+        columns = Columns(_expanded(block))
         ids = columns["id"].tolist()
         return at_row(columns, ids.index(series)) if series in ids else None
     except (struct.error, LookupError, TypeError, ValueError, OverflowError) as error:

@@ -35,7 +35,7 @@ def pack_document(body: Mapping[str, Any], attachment: bytes = b"") -> bytes:
 
 def unpack_document(payload: bytes) -> Unpacked:
     end = _SIZE.size + int.from_bytes(payload[: _SIZE.size], "little")
-    text = inflate(payload[_SIZE.size : end])
+    text = _inflate(payload[_SIZE.size : end])
     try:
         body = parse_json(text)
     except ValueError as error:
@@ -55,14 +55,14 @@ def parse_json(text: bytes) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
-def inflate(data: bytes, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
+def _inflate(data: bytes) -> bytes:
     inflater = zlib.decompressobj()
     try:
-        plain = inflater.decompress(data, limit + 1)
+        plain = inflater.decompress(data, MAX_DOCUMENT_BYTES + 1)
     except zlib.error as error:
         raise DamagedError("it does not decompress") from error
-    if len(plain) > limit:
-        raise DamagedError(f"it expands past the limit of {limit:,} bytes")
+    if len(plain) > MAX_DOCUMENT_BYTES:
+        raise DamagedError(f"it expands past the limit of {MAX_DOCUMENT_BYTES:,} bytes")
     if not inflater.eof:
         raise DamagedError("it is cut short")
     return plain

@@ -17,7 +17,7 @@ from tb_layerlens.records.catalog import weave
 from tb_layerlens.records.columns import Columns, pack_columns
 from tb_layerlens.records.documents import pack_document, unpack_document
 from tb_layerlens.records.format import MAX_SERIES, MAX_STEP, DamagedError
-from tb_layerlens.records.framing import frame
+from tb_layerlens.records.framing import checksum, frame
 from tb_layerlens.records.header import find_record, with_header
 from tb_layerlens.records.measurement import Measurement
 from tb_layerlens.records.measuring import measure
@@ -156,6 +156,21 @@ def test_an_impossible_histogram_is_refused(change):
     forged = Measurement(replace(found.stats, min=histograms.min), histograms)
     with pytest.raises(DamagedError):
         read_histograms(*stored(pack_histograms(*ascending({0: forged}))), 0)
+
+
+@pytest.mark.parametrize(
+    ("block", "why"),
+    [
+        (b"\xff\xff\xff\xff\x07", "expands past the limit"),  # Snappy begins with the size: 2 GiB.
+        (b"\x09\x00a", "does not decompress"),
+        (b"\xff" * 9, "does not decompress"),
+    ],
+)
+def test_a_forged_block_is_refused(block, why):
+    entry = struct.pack("<III", 0, len(block), checksum(block))
+    payload = struct.pack("<II", 1, checksum(entry)) + entry + block
+    with pytest.raises(DamagedError, match=why):
+        read_histograms(*stored(payload), 0)
 
 
 @given(st.lists(st.booleans(), max_size=12))
