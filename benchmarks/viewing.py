@@ -26,6 +26,7 @@ from tests.e2e.serving import TAB_FRAME, chromium, serving
 STEPS = 1_000
 CASES = {"base": (STEPS, 1), "long": (10 * STEPS, 1), "runs": (STEPS, 100)}
 NEW_STEPS = 5
+LOOK_MILLISECONDS = 1_000
 SCREEN = {"width": 1440, "height": 900}
 PATIENCE_MILLISECONDS = 300_000
 
@@ -84,7 +85,8 @@ def interactions(frame):
     steps = range(100, 900, 100)
     rows["another step, Overview"] = spread([timed("[aria-label=Step]", step) for step in steps])
     clicks = [(f"[aria-label='{n}']", None, f"[aria-label='activation {n}']") for n in LAYERS[:8]]
-    rows["the first layer"] = f"{timed(*clicks[0]):.0f} ms"
+    frame.wait_for_timeout(LOOK_MILLISECONDS)
+    rows["the first layer, after a second's look"] = f"{timed(*clicks[0]):.0f} ms"
     rows["another layer"] = spread([timed(*click) for click in clicks[1:]])
     rows["another step, Layer"] = spread([timed("[aria-label=Step]", step + 1) for step in steps])
     timed(".views button", None, ".overview")

@@ -80,7 +80,11 @@ class RunData:
         return found
 
     def names(self, kind: str) -> list[str]:
-        return [key.name for key in self.series if key.kind == kind]
+        return list(self._names.get(kind, ()))
+
+    @cached_property
+    def _names(self) -> Mapping[str, Sequence[str]]:
+        return {kind: [key.name for key in self.series if key.kind == kind] for kind in KINDS}
 
     @cached_property
     def structure(self) -> Structure:

@@ -1,12 +1,16 @@
 """One tensor's histograms over time, and its units."""
 
+import hashlib
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
 from tb_layerlens.reading.cache import Cache
 from tb_layerlens.reading.data import RunData
+from tb_layerlens.reading.fingerprints import fingerprints
 from tb_layerlens.records.measurement import ALL_VALUES, EMPTY_HISTOGRAMS, Array, Units
 from tb_layerlens.records.names import Key
 from tb_layerlens.views.metrics import NON_FINITE, PRESENT, evaluate
@@ -18,6 +22,7 @@ _MOST_UNIT_ROWS = 256
 _STEPS_TRIED_FOR_UNITS = 16
 SATURATED_FROM = math.ceil(0.95 * ALL_VALUES)
 
+_ENTRY_BYTES = 512
 _STANDOUTS = Cache(16 * 2**20)
 
 
@@ -31,8 +36,8 @@ def histograms(data: RunData, key: Key, window: Window) -> Timeline:
 
     def fill(steps: Sequence[int], stride: int) -> dict[str, Array]:
         if stride > 1 and steps:
-            chosen = _standouts(data, key.kind, steps, stride, start)
-            steps = chosen[:, names.index(key.name)].tolist()
+            row = names.index(key.name)
+            steps = [int(one[row]) for one in _standouts(data, key.kind, steps, stride, start)]
         table = data.table(key.kind, _STATISTICS, [key.name], steps)
         found = [one or EMPTY_HISTOGRAMS for one in data.histograms(key.name, key.kind, steps)]
         widths = np.ldexp(1.0, np.array([min(one.exponent, 1023) for one in found], np.int32))
@@ -54,19 +59,27 @@ def histograms(data: RunData, key: Key, window: Window) -> Timeline:
     return timeline(data, window, key._asdict(), fill, rows=len(names))
 
 
-def _standouts(data: RunData, kind: str, steps: Sequence[int], stride: int, start: int) -> Array:
-    """Columns × names. Reading all names costs hardly more than one, and the next layer none."""
-    wanted = (data.revision, kind, steps[0], steps[-1], stride, start)
-    chosen: Array | None = _STANDOUTS.get(wanted)
-    if chosen is None:
-        (peaks,), marks = evaluate(data, kind, ["abs_max"], data.names(kind), steps)
-        columns = [
-            at + _standout(peaks[at : at + stride], marks[at : at + stride], steps[at] == start)
-            for at in range(0, len(steps), stride)
-        ]
-        chosen = np.array(steps)[np.array(columns)]
-        _STANDOUTS.put(wanted, chosen, chosen.nbytes + 1024)
-    return chosen
+def _standouts(
+    data: RunData, kind: str, steps: Sequence[int], stride: int, start: int
+) -> list[Array]:
+    """For each column, a step for each name. All names cost hardly more to read than one.
+
+    A column is known by its records, so that it is not read again when the run has grown.
+    """
+    names, prints = data.names(kind), fingerprints(data)[bisect_left(data.steps, steps[0]) :]
+    described = hashlib.blake2b(ascii((kind, names)).encode()).digest()
+    keys = {}
+    for at in range(0, len(steps), stride):
+        records = prints[at : min(at + stride, len(steps))].tobytes()
+        keys[at] = hashlib.blake2b(described + records).digest(), steps[at], steps[at] == start
+    chosen: dict[int, Array] = {at: _STANDOUTS.get(key) for at, key in keys.items()}
+    if missing := {at: steps[at : at + stride] for at in keys if chosen[at] is None}:
+        (peaks,), marks = evaluate(data, kind, ["abs_max"], names, [*chain(*missing.values())])
+        for index, (at, column) in enumerate(missing.items()):
+            own = slice(index * stride, (index + 1) * stride)
+            chosen[at] = np.array(column)[_standout(peaks[own], marks[own], column[0] == start)]
+            _STANDOUTS.put(keys[at], chosen[at], chosen[at].nbytes + _ENTRY_BYTES)
+    return list(chosen.values())
 
 
 def _standout(peaks: Array, marks: Array, from_start: bool) -> Array:

@@ -23,7 +23,7 @@ class Tensor:
 
 def outline(data: RunData) -> dict[str, Any]:
     classes = {layer.name: layer.class_name for layer in data.structure.layers}
-    logged = {key.kind for key in data.series}
+    first_names = {key.kind: key.name for key in reversed([*data.series])}
     absent: dict[tuple[str, str], list[str]] = {}
     for key, absence in data.absences.items():
         absent.setdefault((key.kind, absence.message), []).append(key.name)
@@ -33,7 +33,8 @@ def outline(data: RunData) -> dict[str, Any]:
             for (kind, message), names in absent.items()
         ],
         "layers": [{"name": name, "class_name": classes.get(name)} for name in _tensors(data)],
-        "kinds": [kind for kind in KINDS if kind in logged],
+        "kinds": [kind for kind in KINDS if kind in first_names],
+        "first_names": first_names,
     }
 
 

@@ -7,10 +7,12 @@ import pytest
 from playwright.sync_api import expect
 
 import tb_layerlens as ll
+from tb_layerlens.records.names import KINDS
 from tests.e2e.serving import TAB_FRAME
 from tests.views.digits_runs import LAYERS, train
 
 STEPS, NAN_STEP, JOLT_STEP = 40, 25, 12
+HISTOGRAM_KIND = r"get=histograms%3F[^&]*kind%3D([a-z_]+)"
 NAN_COLOUR = [255, 45, 170, 255]
 
 
@@ -49,6 +51,14 @@ def card(tab, label):
 
 def statistic(card, label):
     return float(card.locator(f"dt:text-is('{label}') + dd").get_attribute("title"))
+
+
+def test_the_overview_has_the_server_scan_each_kind_ahead(server, new_page):
+    page, asked = new_page(), []
+    page.on("request", lambda request: asked.extend(re.findall(HISTOGRAM_KIND, request.url)))
+    with page.expect_response(lambda _: len(asked) == len(KINDS)):
+        page.goto(server.link(run="healthy"))
+    assert sorted(asked) == sorted(KINDS)
 
 
 def test_a_cell_shows_its_value_and_opens_that_layer_at_that_step(server, logs, open_tab):

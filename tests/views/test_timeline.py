@@ -66,6 +66,30 @@ def test_few_histograms_show_the_start_the_end_and_the_odd_step(long_run, key, s
     assert {0, step, 299} <= set(steps)
 
 
+def test_another_layer_of_a_growing_run_scans_only_the_new_columns(tmp_path, monkeypatch):
+    with ll.Writer(tmp_path) as writer:
+        log(writer, range(150), size=3.0)
+        histograms.histograms(view(tmp_path), DIP, Window(16))
+        log(writer, range(150, 210), size=3.0)
+
+    read, evaluate = [], histograms.evaluate
+    monkeypatch.setattr(histograms, "evaluate", lambda *a: read.extend(a[-1]) or evaluate(*a))
+    for key, odd in ((SPIKE, 101), (NAN, 202)):
+        ends = [odd if end - 16 < odd <= end else end for end in range(31, 210, 16)]
+        found = histograms.histograms(view(tmp_path), key, Window(16))
+        assert found.arrays["first"].tolist() == [0, *ends, 209]
+    assert read == list(range(144, 210))
+
+
+def test_runs_with_the_same_steps_keep_their_own_spikes(tmp_path):
+    for spike in (2, 5):
+        with ll.Writer(tmp_path / str(spike)) as writer:
+            for step in range(8):
+                writer.add(SPIKE.name, "activation", [9.0 if step == spike else 1.0], step)
+        found = histograms.histograms(view(tmp_path / str(spike)), SPIKE, Window(1))
+        assert found.arrays["first"].tolist() == [spike]
+
+
 def test_a_refresh_reads_and_sends_only_what_is_new(tmp_path, monkeypatch):
     with ll.Writer(tmp_path) as writer:
         log(writer, range(41))

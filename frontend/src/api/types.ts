@@ -23,6 +23,7 @@ export interface RunInfo {
 export interface Outline {
   layers: { name: string; class_name: string | null }[];
   kinds: Kind[];
+  first_names: Partial<Record<Kind, string>>;
   absences: { kind: Kind; message: string; names: string[] }[];
 }
 

@@ -9,6 +9,7 @@ import { ZoomReset } from "../overSteps";
 import { ComparisonSummary } from "./ComparisonSummary";
 import { MetricMap } from "./MetricMap";
 import { TrainingCurve } from "./TrainingCurve";
+import { useWarmUp } from "./useWarmUp";
 import "./overview.css";
 
 /** Pixels for the names of the heatmap's rows. The loss leaves the same, to share its steps. */
@@ -20,8 +21,10 @@ function gutterFor(names: readonly string[]): number {
 export function OverviewView() {
   const shown = colored.value;
   const gutter = gutterFor(shown?.data.head.names ?? []);
+  const isBusy = heatmap.value.loading || profile.value.loading;
+  useWarmUp(shown !== null && !isBusy);
   return (
-    <div class="overview" aria-busy={heatmap.value.loading || profile.value.loading}>
+    <div class="overview" aria-busy={isBusy}>
       <Findings />
       <ComparisonSummary />
       <div class="toolbar">
