@@ -7,7 +7,7 @@ import json
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 NAMES = ("MLP", "CNN", "Transformer", "ResNet50")
@@ -25,27 +25,36 @@ def side(which: str, name: str) -> Any:
     return json.loads(python("-m", "benchmarks.training_sides", which, name))
 
 
-def spread(quartiles: Sequence[float], digits: int = 2) -> str:
-    low, median, high = (f"{value:.{digits}f}" for value in quartiles)
-    return f"{median}× ({low}–{high})"
+def spread(pairs: Mapping[str, Any], digits: int = 2, plus: float = 0) -> str:
+    low, median, high = (f"{value + plus:.{digits}f}" for value in pairs["quartiles"])
+    return f"{median}× ± {pairs['margin']:.{digits}f} ({low}–{high})"
+
+
+def outside_graph(pairs: Mapping[str, Any]) -> str:
+    return f"{pairs['outside_graph'] * 1e6:.0f} µs"
 
 
 def column(name: str) -> dict[str, str]:
     plain, ours = side("without", name), side("with", name)
-    logged, unlogged, checked = (ours[key][1] for key in ("logged", "unlogged", "checked"))
+    logged, unlogged, checked = (
+        ours[key]["quartiles"][1] for key in ("logged", "unlogged", "checked")
+    )
     checks = (checked - unlogged) / ours["check_every"]
+    steady = unlogged + checks + (logged - unlogged) / STEADY_GAP
+    beside = ours["watch_beside_callbacks"]
     return {
         "plain step": f"{plain['step'] * 1e3:,.1f} ms",
         "logged step": spread(ours["logged"]),
         "the same, installed without a C compiler": spread(ours["numpy"]),
         "unlogged step, NaN watch on": spread(ours["unlogged"], 3),
+        "what that adds outside the graph": outside_graph(ours["unlogged"]),
         "step that also keeps and checks the variables": spread(ours["checked"]),
-        "steady state on defaults": f"{unlogged + checks + (logged - unlogged) / STEADY_GAP:.3f}×",
-        "NaN watch on over off": spread([one + checks for one in ours["watch"]], 3),
-        "the same in `watch`, or beside a callback on each batch": spread(
-            [one + checks for one in ours["watch_beside_callbacks"]], 3
+        "steady state on defaults": f"{steady:.3f}× ± {ours['unlogged']['margin']:.3f}",
+        "NaN watch on over off": spread(ours["watch"], 3, checks),
+        "the same in `watch`, or beside a callback on each batch": spread(beside, 3, checks),
+        "what the watch adds outside the graph: alone, beside": (
+            f"{outside_graph(ours['watch'])}, {outside_graph(beside)}"
         ),
-        "the watch's own calls there, timed directly": f"{ours['own_work'] * 1e6:.0f} µs",
         "first step: plain, and what we add": (
             f"{plain['first']:.1f} s + {ours['first'] - plain['first']:.1f} s"
         ),

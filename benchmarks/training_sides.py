@@ -1,11 +1,13 @@
 """The measurements of the training benchmark. Each side runs in a fresh process and prints JSON."""
 
 import json
+import math
+import random
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -14,35 +16,38 @@ import keras
 import numpy as np
 import psutil
 import tensorflow as tf
+from tensorflow.python.eager.context import Context
 
 import tb_layerlens as ll
 from benchmarks.training_models import MODELS
 from tb_layerlens.capture import journal, nan_watch, private_keras
 from tb_layerlens.records import measuring
 
-PAIRS = {"MLP": 1_500, "CNN": 320, "Transformer": 120, "ResNet50": 40}
+PAIRS = {"MLP": 3_000, "CNN": 900, "Transformer": 450, "ResNet50": 240}
 NEVER = 10**6
-WARM_UP = 4
+WARM_UP = 2
 
 
 class Clock(keras.callbacks.Callback):
-    """Times each step. The lenses take turns at them; None stands for plain training."""
+    """Times each step. The lenses take them in the order given; None stands for plain training."""
 
     def __init__(self, *lenses: Any) -> None:
         super().__init__()
         self.seconds: list[float] = []
+        self.outside_graph: list[float] = []
+        self.within_graph = 0.0
         self.megabytes: list[float] = []
         self._turns = lenses or (None,)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        for lens in filter(None, self._turns):
+        for lens in filter(None, dict.fromkeys(self._turns)):
             lens.set_model(self.model)
             lens.on_train_begin()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._lens = self._turns[batch % len(self._turns)]
         self._flushes = self._lens and len(self._turns) > 1 and self._lens._fitting._session.is_due
-        self._began = time.perf_counter()
+        self.within_graph, self._began = 0.0, time.perf_counter()
         if self._lens:
             self._lens.on_train_batch_begin(batch)
 
@@ -50,11 +55,12 @@ class Clock(keras.callbacks.Callback):
         if self._flushes:
             self._lens._fitting.flush()  # So that the writing thread's work is counted too.
         self.seconds.append(time.perf_counter() - self._began)
+        self.outside_graph.append(self.seconds[-1] - self.within_graph)
         if batch % 1_000 == 999:
             self.megabytes.append(psutil.Process().memory_info().rss / 1e6)
 
     def on_train_end(self, logs: Any = None) -> None:
-        for lens in filter(None, self._turns):
+        for lens in filter(None, dict.fromkeys(self._turns)):
             lens._fitting.end(has_failed=True)  # Without the summary of findings.
 
 
@@ -71,7 +77,18 @@ class Bench:
     def fit(self, steps: int, clock: Clock, *, is_alone: bool = True) -> Clock:
         """`is_alone`: as if the clock were not there, which counts as a callback on each batch."""
         data = tf.data.Dataset.from_tensors((self.x, self.y)).repeat(steps)
-        with patch.object(private_keras, "may_assign_between_batches", lambda _: not is_alone):
+        run_graph = Context.call_function
+
+        def clocked(*args: Any, **kwargs: Any) -> Any:
+            began = time.perf_counter()
+            outputs = run_graph(*args, **kwargs)
+            clock.within_graph += time.perf_counter() - began
+            return outputs
+
+        with (
+            patch.object(private_keras, "may_assign_between_batches", lambda _: not is_alone),
+            patch.object(Context, "call_function", clocked),
+        ):
             self.model.fit(data, shuffle=False, verbose=0, callbacks=[clock])
         return clock
 
@@ -81,11 +98,32 @@ class Bench:
     def quiet_lens(self, run: str, **options: Any) -> Any:
         return self.lens(run, max_snapshot_bytes=0, initial_step=0, **options)
 
-    def ratios(self, pairs: int, lens: Any, other: Any = None, **how: bool) -> list[float]:
-        """The quartiles of the one's step over the other's next."""
-        seconds = self.fit(2 * pairs + WARM_UP, Clock(lens, other), **how).seconds[WARM_UP:]
-        ratios = [ours / theirs for ours, theirs in zip(seconds[::2], seconds[1::2], strict=True)]
-        return statistics.quantiles(ratios, n=4)
+    def ratios(self, pairs: int, lens: Any, other: Any = None, **how: bool) -> dict[str, Any]:
+        """The one's step over the other's next to it. Chance decides who goes first in a pair."""
+        order = random.Random(0)
+        turns = [one for _ in range(WARM_UP + pairs) for one in order.sample([lens, other], 2)]
+        clock = self.fit(len(turns), Clock(*turns), **how)
+
+        def paired(times: Sequence[float]) -> list[tuple[float, float]]:
+            ours, theirs = (
+                [one for one, turn in zip(times, turns, strict=True) if turn is side]
+                for side in (lens, other)
+            )
+            return list(zip(ours, theirs, strict=True))[WARM_UP:]
+
+        ratios = [ours / theirs for ours, theirs in paired(clock.seconds)]
+        added = [ours - theirs for ours, theirs in paired(clock.outside_graph)]
+        return {
+            "quartiles": statistics.quantiles(ratios, n=4),
+            "margin": margin_of_median(ratios),
+            "outside_graph": statistics.median(added),
+        }
+
+
+def margin_of_median(values: Sequence[float]) -> float:
+    """Half the 95% interval, from the ranks alone."""
+    ranked, left_out = sorted(values), max(int(len(values) / 2 - math.sqrt(len(values))), 0)
+    return (ranked[-1 - left_out] - ranked[left_out]) / 2
 
 
 def peak_megabytes() -> float:
@@ -102,36 +140,20 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def own_work(bench: Bench, steps: int) -> float:
-    """The seconds that the NaN watch takes in a step of `watch`. No ratio resolves so little."""
-    seconds: list[float] = []
-
-    def clocked(name: str) -> Any:
-        method = getattr(nan_watch.NanWatch, name)
-        return patch.object(
-            nan_watch.NanWatch, name, lambda *args: seconds.append(timed(lambda: method(*args)))
-        )
-
-    with clocked("before_call"), clocked("after_steps"):
-        bench.fit(steps, Clock(bench.quiet_lens("own_work", every=NEVER)), is_alone=False)
-    return statistics.median(map(sum, zip(seconds[::2], seconds[1::2], strict=True)))
-
-
 def with_layerlens(bench: Bench) -> dict[str, Any]:
     first = bench.fit(6, Clock(bench.lens("first", trace_nan=False))).seconds[0]
     found: dict[str, Any] = {"first": first, "peak": peak_megabytes()}
     pairs, lens = PAIRS[bench.name], bench.quiet_lens
     found["logged"] = bench.ratios(pairs // 3, lens("logged", every=1))
     with patch.object(measuring, "compiled", None):
-        found["numpy"] = bench.ratios(pairs // 8, lens("numpy", every=1))
+        found["numpy"] = bench.ratios(pairs // 20, lens("numpy", every=1))
     found["unlogged"] = bench.ratios(pairs, lens("unlogged", every=NEVER))
     for key, is_alone in (("watch", True), ("watch_beside_callbacks", False)):
         on, off = (lens(f"{key}_{on}", every=NEVER, trace_nan=on) for on in (True, False))
-        found[key] = bench.ratios(pairs, on, off, is_alone=is_alone)
+        found[key] = bench.ratios(pairs // 3, on, off, is_alone=is_alone)
     found["check_every"] = nan_watch.CHECK_EVERY
     with patch.object(nan_watch, "CHECK_EVERY", 1):
         found["checked"] = bench.ratios(pairs // 8, lens("checked", every=NEVER))
-    found["own_work"] = own_work(bench, pairs)
     variables = [*bench.model.variables, *bench.model.optimizer.variables]
     batches = nan_watch.CHECK_EVERY * (bench.x.nbytes + bench.y.nbytes)
     kept = sum(one.numpy().nbytes for one in variables) + min(batches, journal.MAX_BATCH_BYTES)
