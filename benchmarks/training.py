@@ -10,6 +10,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from benchmarks.machine import steal_reported
+
 NAMES = ("MLP", "CNN", "Transformer", "ResNet50")
 STEADY_GAP = 100  # Between logged steps on defaults, from step 1,000 on.
 
@@ -86,4 +88,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with steal_reported():
+        main()

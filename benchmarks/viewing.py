@@ -19,6 +19,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import psutil
 
+from benchmarks.machine import steal_reported
 from benchmarks.viewing_logs import LAYERS, TENSORS, LongRun, write_pattern, write_stock_histograms
 from tb_layerlens.plugin import bundle
 from tests.e2e.serving import TAB_FRAME, chromium, serving
@@ -187,4 +188,5 @@ def main(cases):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(CASES))
+    with steal_reported():
+        main(sys.argv[1:] or list(CASES))
