@@ -1,7 +1,7 @@
 """Statistics of many tensors at many steps, as dense arrays."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,6 @@ from tb_layerlens.records.merging import merge_columns, merge_stats
 from tb_layerlens.records.names import PER_EXAMPLE_KINDS, Key
 from tb_layerlens.records.scalars import COLUMNS
 
-_NORM_NEEDS = ("count", "nan", "inf", "mean", "std")
 _COPIED_AT_ONCE = 2 * 2**20
 _LOSS = re.compile(r"loss(_\d+)?")
 
@@ -48,33 +47,34 @@ def build_table(
         repeated = {column: array[again] for column, array in table.columns.items()}
         return Table(names, table.steps, table.present[again], repeated)
     wanted = set(columns)
-    stored = sorted(wanted - {"norm"} | set(_NORM_NEEDS if "norm" in wanted else ()))
     with Query(len(steps)) as query:
-        size = len(steps) * len(names) * (8 * len({*stored, *wanted}) + 1)
+        size = len(steps) * len(names) * (8 * len(wanted) + 1)
         query.spend(size, f"{len(names):,} tensors at {len(steps):,} steps")
         # Filled step by step, so each step's values lie together; handed out transposed.
-        values = {column: np.full((len(steps), len(names)), np.nan) for column in stored}
+        values = {column: np.full((len(steps), len(names)), np.nan) for column in wanted}
         present = np.zeros((len(steps), len(names)), bool)
         rows = _Rows(query, [Key(name, kind) for name in names])
         apart = []
         for at, parts in enumerate(scalars):
             if kind in PER_EXAMPLE_KINDS and parts and parts[0][0] is not parts[-1][0]:
                 merged, present[at] = rows.merged(parts)
-                for column in stored:
-                    values[column][at] = merged[column]
+                for column in wanted:
+                    values[column][at] = _column(column, merged.__getitem__)
             else:
                 apart.append((at, parts))
         rows.fill(apart, values, present)
-    if "norm" in wanted:
-        finite = values["count"] - values["nan"]
-        finite -= values["inf"]
-        with np.errstate(all="ignore"):  # In place: these can be large.
-            norm = _hypot(values["mean"], values["std"])
-            norm *= np.sqrt(finite, out=finite)
-        norm[finite == 0] = 0.0
-        values["norm"] = norm
     columns_by_name = {column: values[column].T for column in wanted}
     return Table(names, np.asarray(steps, np.int64), present.T, columns_by_name)
+
+
+def _column(name: str, stored: Callable[[str], Array]) -> Array:
+    """The norm is worked out a few records at a time, while their five columns fit the cache."""
+    if name != "norm":
+        return stored(name)
+    finite = stored("count").astype(np.float64) - stored("nan") - stored("inf")
+    with np.errstate(all="ignore"):
+        norm = _hypot(stored("mean").astype(np.float64), stored("std").astype(np.float64))
+        return np.where(finite == 0, 0.0, norm * np.sqrt(finite))
 
 
 def _hypot(a: Array, b: Array) -> Array:
@@ -143,7 +143,7 @@ class _Rows:
                 if (record := self._query.scalars(place)) is None:
                     continue
                 columns, held = record.columns, held + record.memory
-                likeness = (stream, columns.directory, columns.raw("id").tobytes())
+                likeness = (stream, columns.directory, columns.raw("id"))
                 alike.setdefault(likeness, []).append((at, columns))
                 if len(parts) > 1 or held > _COPIED_AT_ONCE:
                     copy()
@@ -179,7 +179,7 @@ class _Rows:
         present[cells] = True
         alike = [columns for _, columns in records]
         for column, array in values.items():
-            array[cells] = stacked(alike, column).take(source, axis=1)
+            array[cells] = _column(column, lambda name: stacked(alike, name).take(source, axis=1))
 
     def _rows_of(self, stream: Stream) -> Array:
         """By the stream's ids; -1 for those not wanted, as is the last entry for all higher ids."""

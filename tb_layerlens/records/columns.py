@@ -58,14 +58,14 @@ class Columns(Mapping[str, Array]):
             raise DamagedError("its list of columns cannot be read") from error
         if size > len(payload):
             raise DamagedError("its columns do not fit it")
-        self._payload = payload
+        self.payload = payload
 
     def __getitem__(self, name: str) -> Array:
-        return np.frombuffer(self._payload, *self._places[name])
+        return np.frombuffer(self.payload, *self._places[name])
 
-    def raw(self, name: str) -> memoryview:
+    def raw(self, name: str) -> bytes:
         dtype, count, offset = self._places[name]
-        return memoryview(self._payload)[offset : offset + count * dtype.itemsize]
+        return self.payload[offset : offset + count * dtype.itemsize]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
@@ -76,8 +76,9 @@ class Columns(Mapping[str, Array]):
 
 def stacked(alike: Sequence[Columns], name: str) -> Array:
     """One column of several payloads that have the same directory, as the rows of one array."""
-    dtype, count, _ = layout(alike[0].directory)[name]
-    joined = b"".join([columns.raw(name) for columns in alike])
+    dtype, count, offset = layout(alike[0].directory)[name]
+    part = slice(offset, offset + count * dtype.itemsize)
+    joined = b"".join([columns.payload[part] for columns in alike])
     return np.frombuffer(joined, dtype).reshape(len(alike), count)
 
 
