@@ -37,12 +37,15 @@ def outside_graph(pairs: Mapping[str, Any]) -> str:
 
 
 def column(name: str) -> dict[str, str]:
-    plain, ours = side("without", name), side("with", name)
+    plain, ours = side("without", name), side("with_layerlens", name)
     logged, unlogged, checked = (
         ours[key]["quartiles"][1] for key in ("logged", "unlogged", "checked")
     )
     checks = (checked - unlogged) / ours["check_every"]
     steady = unlogged + checks + (logged - unlogged) / STEADY_GAP
+    watched, unwatched = (
+        side(which, name) / plain["peak"] for which in ("peak_on_defaults", "peak_unwatched")
+    )
     beside = ours["watch_beside_callbacks"]
     return {
         "plain step": f"{plain['step'] * 1e3:,.1f} ms",
@@ -57,11 +60,10 @@ def column(name: str) -> dict[str, str]:
         "what the watch adds outside the graph: alone, beside": (
             f"{outside_graph(ours['watch'])}, {outside_graph(beside)}"
         ),
-        "first step: plain, and what we add": (
-            f"{plain['first']:.1f} s + {ours['first'] - plain['first']:.1f} s"
-        ),
-        "peak memory, snapshots included": f"{ours['peak'] / plain['peak']:.2f}×",
-        "the NaN watch's store, apart": f"{ours['store']:,.0f} MB",
+        "first step: plain, and what we add": f"{ours['first']:.1f} s + {ours['tracing']:.1f} s",
+        "peak memory on defaults, less the NaN watch's store": f"{watched:.2f}×",
+        "that store": f"{ours['store']:,.0f} MB",
+        "peak memory with `trace_nan=False`": f"{unwatched:.2f}×",
         "bytes a tensor a logged step": f"{ours['bytes']:.0f}",
         "Keras' weight histograms, once": f"{plain['keras']:.1f} steps",
         "our weight histograms alone": f"{plain['keras'] / plain['weights']:.0f}× faster",
@@ -78,7 +80,7 @@ def main() -> None:
     for row in columns[0]:
         print(f"| {row} | " + " | ".join(one[row] for one in columns) + " |", flush=True)
     if "MLP" in names:
-        megabytes = ", ".join(f"{one:.0f}" for one in side("long", "MLP")["megabytes"])
+        megabytes = ", ".join(f"{one:.0f}" for one in side("long_run", "MLP")["megabytes"])
         print(f"\nMLP on defaults, resident MB after each 1,000 steps: {megabytes}")
     script = (
         "import time; t = time.perf_counter(); import tb_layerlens; print(time.perf_counter() - t)"

@@ -26,6 +26,8 @@ from tb_layerlens.records import measuring
 PAIRS = {"MLP": 3_000, "CNN": 900, "Transformer": 450, "ResNet50": 240}
 NEVER = 10**6
 WARM_UP = 2
+# Past the first unlogged step, at which TensorFlow optimizes the step's own graph as well.
+PEAK_STEPS = 40
 
 
 class Clock(keras.callbacks.Callback):
@@ -98,6 +100,10 @@ class Bench:
     def quiet_lens(self, run: str, **options: Any) -> Any:
         return self.lens(run, max_snapshot_bytes=0, initial_step=0, **options)
 
+    def variables_megabytes(self) -> float:
+        variables = [*self.model.variables, *self.model.optimizer.variables]
+        return sum(one.numpy().nbytes for one in variables) / 1e6
+
     def ratios(self, pairs: int, lens: Any, other: Any = None, **how: bool) -> dict[str, Any]:
         """The one's step over the other's next to it. Chance decides who goes first in a pair."""
         order = random.Random(0)
@@ -141,8 +147,10 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def with_layerlens(bench: Bench) -> dict[str, Any]:
-    first = bench.fit(6, Clock(bench.lens("first", trace_nan=False))).seconds[0]
-    found: dict[str, Any] = {"first": first, "peak": peak_megabytes()}
+    found: dict[str, Any] = {
+        "first": bench.fit(1, Clock()).seconds[0],
+        "tracing": bench.fit(1, Clock(bench.quiet_lens("first"))).seconds[0],
+    }
     pairs, lens = PAIRS[bench.name], bench.quiet_lens
     found["logged"] = bench.ratios(pairs // 3, lens("logged", every=1))
     with patch.object(measuring, "compiled", None):
@@ -154,10 +162,8 @@ def with_layerlens(bench: Bench) -> dict[str, Any]:
     found["check_every"] = nan_watch.CHECK_EVERY
     with patch.object(nan_watch, "CHECK_EVERY", 1):
         found["checked"] = bench.ratios(pairs // 8, lens("checked", every=NEVER))
-    variables = [*bench.model.variables, *bench.model.optimizer.variables]
     batches = nan_watch.CHECK_EVERY * (bench.x.nbytes + bench.y.nbytes)
-    kept = sum(one.numpy().nbytes for one in variables) + min(batches, journal.MAX_BATCH_BYTES)
-    found["store"] = kept / 1e6
+    found["store"] = bench.variables_megabytes() + min(batches, journal.MAX_BATCH_BYTES) / 1e6
 
     run = ll.read(bench.folder / "logged")
     kinds = ("activation", "activation_gradient", "weight", "weight_gradient", "update")
@@ -171,13 +177,24 @@ def with_layerlens(bench: Bench) -> dict[str, Any]:
     return found | {"bytes": size / entries}
 
 
+def peak_on_defaults(bench: Bench) -> float:
+    """Less the NaN watch's store. Its batches take no room here, since all are the same one."""
+    bench.fit(PEAK_STEPS, Clock(bench.lens("peak")))
+    return peak_megabytes() - bench.variables_megabytes()
+
+
+def peak_unwatched(bench: Bench) -> float:
+    bench.fit(PEAK_STEPS, Clock(bench.lens("peak", trace_nan=False)))
+    return peak_megabytes()
+
+
 def long_run(bench: Bench) -> dict[str, Any]:
     return {"megabytes": bench.fit(10_000, Clock(bench.lens("long"))).megabytes}
 
 
 def without(bench: Bench) -> dict[str, Any]:
-    seconds = bench.fit(20, Clock()).seconds
-    found = {"first": seconds[0], "peak": peak_megabytes()}
+    seconds = bench.fit(PEAK_STEPS, Clock()).seconds
+    found = {"peak": peak_megabytes()}
     found["step"] = step = statistics.median(seconds[2:])
     model = bench.model
 
@@ -223,6 +240,7 @@ def without(bench: Bench) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    side = {"with": with_layerlens, "without": without, "long": long_run}[sys.argv[1]]
+    sides = (with_layerlens, without, peak_on_defaults, peak_unwatched, long_run)
+    side = {one.__name__: one for one in sides}[sys.argv[1]]
     with tempfile.TemporaryDirectory() as scratch:
         print(json.dumps(side(Bench(sys.argv[2], Path(scratch)))))

@@ -9,7 +9,7 @@ from tb_layerlens.records.measurement import Array
 from tb_layerlens.records.names import PER_EXAMPLE_KINDS
 from tb_layerlens.records.step import StepRecord
 from tb_layerlens.writing.attempt import AttemptFiles, Entry, Start
-from tb_layerlens.writing.background import Background
+from tb_layerlens.writing.background import MAX_QUEUED_BYTES, Background
 
 _DISK_LINGER_SECONDS = 0.5
 _BUCKET_LINGER_SECONDS = 10.0  # Each write there is an object of its own.
@@ -27,9 +27,9 @@ class Log:
         self._failures = failures
         self._files: AttemptFiles | None = None
         self._last_step: int | None = None
-        remote = storage.is_remote(options.location)
+        self._is_remote = storage.is_remote(options.location)
         self._queue = Background(
-            self._write, _BUCKET_LINGER_SECONDS if remote else _DISK_LINGER_SECONDS
+            self._write, _BUCKET_LINGER_SECONDS if self._is_remote else _DISK_LINGER_SECONDS
         )
 
     def add(self, record: StepRecord, *, keep_room: bool = False) -> None:
@@ -47,6 +47,10 @@ class Log:
         )
         self._last_step = record.step
         self._queue.put(Entry(replace(record, snapshot=snapshot), keep_room), size)
+        # Held through the next step, a large snapshot would be one more copy of the weights.
+        # An upload is too slow to wait for.
+        if size > MAX_QUEUED_BYTES and not self._is_remote:
+            self._queue.flush()
         self._report()
 
     def flush(self) -> None:

@@ -14,6 +14,7 @@ from safetensors import safe_open
 
 import tb_layerlens as ll
 from tb_layerlens import storage
+from tb_layerlens.writing import log
 from tests.records.arrays import assert_counts, assert_exact, finite, hard_arrays
 from tests.sample_runs import (
     TENSORS,
@@ -246,3 +247,14 @@ def test_a_closed_writer_says_so(tmp_path):
     writer.close()
     with pytest.raises(ll.LayerLensError, match="closed"):
         add_step(writer, 1)
+
+
+@pytest.mark.parametrize(("size", "is_on_disk"), [(2**18, True), (2**10, False)])
+def test_only_a_snapshot_that_overfills_the_queue_is_waited_for(
+    tmp_path, monkeypatch, size, is_on_disk
+):
+    monkeypatch.setattr(log, "MAX_QUEUED_BYTES", 2**20)
+    monkeypatch.setattr(log, "_DISK_LINGER_SECONDS", 3_600)
+    with ll.Writer(tmp_path) as writer:
+        writer.add("dense/kernel", "weight", np.ones(size), 0)
+        assert any(tmp_path.rglob("*.safetensors")) is is_on_disk
