@@ -4,6 +4,7 @@ python -m benchmarks.training [MLP] [CNN] [Transformer] [ResNet50]
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -16,15 +17,16 @@ NAMES = ("MLP", "CNN", "Transformer", "ResNet50")
 STEADY_GAP = 100  # Between logged steps on defaults, from step 1,000 on.
 
 
-def python(*arguments: str) -> str:
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+def python(*arguments: str, **environment: str) -> str:
+    command = [sys.executable, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
     if result.returncode:
         sys.exit(result.stderr[-3_000:])
     return result.stdout.splitlines()[-1]
 
 
-def side(which: str, name: str) -> Any:
-    return json.loads(python("-m", "benchmarks.training_sides", which, name))
+def side(which: str, name: str, **environment: str) -> Any:
+    return json.loads(python("-m", "benchmarks.training_sides", which, name, **environment))
 
 
 def spread(pairs: Mapping[str, Any], digits: int = 2, plus: float = 0) -> str:
@@ -46,11 +48,15 @@ def column(name: str) -> dict[str, str]:
     watched, unwatched = (
         side(which, name) / plain["peak"] for which in ("peak_on_defaults", "peak_unwatched")
     )
+    slower = side("logged_alone", name, TF_ENABLE_ONEDNN_OPTS="0")
     beside = ours["watch_beside_callbacks"]
     return {
-        "plain step": f"{plain['step'] * 1e3:,.1f} ms",
+        "plain step": f"{ours['logged']['theirs'] * 1e3:,.1f} ms",
         "logged step": spread(ours["logged"]),
         "the same, installed without a C compiler": spread(ours["numpy"]),
+        "with oneDNN off: plain step, and logged": (
+            f"{slower['theirs'] * 1e3:,.0f} ms, {spread(slower)}"
+        ),
         "unlogged step, NaN watch on": spread(ours["unlogged"], 3),
         "what that adds outside the graph": outside_graph(ours["unlogged"]),
         "step that also keeps and checks the variables": spread(ours["checked"]),

@@ -121,6 +121,7 @@ class Bench:
         added = [ours - theirs for ours, theirs in paired(clock.outside_graph)]
         return {
             "quartiles": statistics.quantiles(ratios, n=4),
+            "theirs": statistics.median(theirs for _, theirs in paired(clock.seconds)),
             "margin": margin_of_median(ratios),
             "outside_graph": statistics.median(added),
         }
@@ -175,6 +176,10 @@ def with_layerlens(bench: Bench) -> dict[str, Any]:
         if any(v.tag.endswith(("scalars", "histograms", "units")) for v in event.summary.value)
     )
     return found | {"bytes": size / entries}
+
+
+def logged_alone(bench: Bench) -> dict[str, Any]:
+    return bench.ratios(PAIRS[bench.name] // 8, bench.quiet_lens("logged", every=1))
 
 
 def peak_on_defaults(bench: Bench) -> float:
@@ -240,7 +245,7 @@ def without(bench: Bench) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    sides = (with_layerlens, without, peak_on_defaults, peak_unwatched, long_run)
+    sides = (with_layerlens, without, logged_alone, peak_on_defaults, peak_unwatched, long_run)
     side = {one.__name__: one for one in sides}[sys.argv[1]]
     with tempfile.TemporaryDirectory() as scratch:
         print(json.dumps(side(Bench(sys.argv[2], Path(scratch)))))
