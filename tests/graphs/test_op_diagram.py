@@ -1,4 +1,5 @@
 import random
+import re
 
 import keras
 import pytest
@@ -185,6 +186,8 @@ def test_a_rewired_graph_is_drawn_or_refused(training_graph):
     for _ in range(40):
         graph = GraphDef()
         graph.CopyFrom(training_graph)
+        # TensorFlow lists the functions in any order, which would make other cases in each run.
+        graph.library.function.sort(key=lambda one: re.sub(r"\d", "", one.signature.name))
         for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
             node, other = chance.choice(nodes), chance.choice(nodes)
             if node.input:
