@@ -101,6 +101,7 @@ def assert_trains_bit_for_bit(tmp_path, make):
     plain = case.train().get_weights()
     if not all(np.isfinite(weight).all() for weight in plain):
         pytest.skip("This model diverges by itself, and NaNs are all alike")
+    assert all(np.isfinite(weight).all() for weight in logged)
     if not equal(logged, plain) and any(
         not equal(case.train().get_weights(), plain) for _ in range(5)
     ):
