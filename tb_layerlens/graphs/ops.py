@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Final, NamedTuple
 
 from tensorboard.compat.proto import types_pb2
@@ -12,6 +13,8 @@ from tb_layerlens.graphs.op_graph import VARIABLE_ATTR
 
 _CALLS: Final = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 _ARGUMENTS: Final = frozenset({"Placeholder", "_Arg"})
+# A traced function lists its arguments (0), then its ops (1), then its results (2).
+_STAGES: Final = {"_Arg": 0, "_DeviceArg": 0, "_Retval": 2, "_DeviceRetval": 2}
 _VARIABLES: Final = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 _GRADIENT_SCOPE: Final = re.compile(r"gradient_tape|gradients(_\d+)?")
 _BODIES: Final = {
@@ -72,13 +75,27 @@ class _Frame:
 
 def expand(graph_defs: Sequence[Any]) -> OpGraph:
     """Several graphs stay apart, as their node names can collide."""
+    check_limit(sum(len(graph.node) for graph in graph_defs), MAX_OPS, "ops")
+    graphs = []
+    for graph in graph_defs:
+        functions = {f.signature.name: f for f in graph.library.function}
+        graphs += [(nodes, functions) for nodes in _unmerged(graph.node)]
     expansion = _Expansion()
-    for index, graph in enumerate(graph_defs, 1):
-        expansion.functions = {f.signature.name: f for f in graph.library.function}
-        expansion.add(graph.node, _Frame((f"graph {index}",) if len(graph_defs) > 1 else ()), ())
+    for index, (nodes, functions) in enumerate(graphs, 1):
+        expansion.functions = functions
+        expansion.add(nodes, _Frame((f"graph {index}",) if len(graphs) > 1 else ()), ())
     expansion.connect()
     _place_variables(expansion.ops)
     return OpGraph(expansion.ops, frozenset(expansion.bodies))
+
+
+def _unmerged(nodes: Sequence[Any]) -> list[Sequence[Any]]:
+    """A trace can hold functions end to end in one graph: an eager op and its oneDNN form, say."""
+    if len({node.name for node in nodes}) == len(nodes):
+        return [nodes]
+    stages = [_STAGES.get(node.op, 1) for node in nodes]
+    starts = [i for i in range(1, len(stages)) if stages[i] < stages[i - 1]]
+    return [nodes[start:end] for start, end in pairwise([0, *starts, len(nodes)])]
 
 
 def scopes_of(name: str) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
 import tb_layerlens as ll
+from tests.tracing import exported_trace
 
 NAN_COLOUR = "rgb(255, 45, 170)"
 HOSTILE = '<img src=x onerror="throw 1"><script>throw 2</script>'
@@ -63,8 +64,8 @@ def server(tmp_path_factory, tensorboard):
     train_blocks(logs / "blocks")
     train_growing(logs / "growing")
     with tf.summary.create_file_writer(str(logs / "idle")).as_default():
-        tf.summary.trace_on()
-        tf.summary.trace_export("nothing", step=0)
+        with exported_trace("nothing", step=0):
+            pass
         tf.summary.flush()
     start = {"name": "n0", "op": "Placeholder"}
     chain = [{"name": f"n{i + 1}", "op": "Relu", "input": [f"n{i}"]} for i in range(3_000)]

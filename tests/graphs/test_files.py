@@ -1,3 +1,5 @@
+from itertools import chain
+
 import pytest
 import tensorflow as tf
 from tensorboard.compat.proto.event_pb2 import Event
@@ -8,6 +10,7 @@ from tb_layerlens.graphs.files import GraphFinder
 from tb_layerlens.graphs.limits import GraphError
 from tb_layerlens.graphs.op_diagram import OpMap
 from tb_layerlens.records.framing import frame
+from tests.tracing import exported_trace
 
 
 def found(root):
@@ -31,15 +34,29 @@ def test_a_trace_export_and_a_graph_event_are_read(tmp_path):
     function = tf.function(lambda x: tf.nn.relu(x @ x), autograph=False)
     with tf.summary.create_file_writer(str(tmp_path / "run [1]")).as_default():
         tf.summary.scalar("loss", 1.0, step=0)
-        tf.summary.trace_on()
-        function(tf.eye(2))
-        tf.summary.trace_export("mine", step=3)
+        with exported_trace("mine", step=3):
+            function(tf.eye(2))
         tf.summary.graph(function.get_concrete_function(tf.eye(2)).graph)
         tf.summary.flush()
     trace, event = found(tmp_path)
     assert (trace.kind, trace.tag, trace.step, event.kind) == ("trace", "mine", 3, "graph_def")
     for graph in (trace, event):
         assert {"MatMul", "Relu"} <= {leaf.detail for leaf in leaves(graph)}
+
+
+def test_a_trace_with_eager_ops_that_onednn_rewrites_is_read_whole(tmp_path):
+    function = tf.function(lambda x: tf.nn.softsign(x), autograph=False)
+    with tf.summary.create_file_writer(str(tmp_path)).as_default():
+        with exported_trace("mine", step=0):
+            # An op is recorded when its kernel is first built, so no other test has these strides.
+            function(tf.nn.conv2d(tf.ones((1, 9, 9, 1)), tf.ones((2, 2, 1, 1)), [7, 5], "SAME"))
+        tf.summary.flush()
+    (trace,) = found(tmp_path)
+    names = [[node.name for node in graph.node] for graph in trace.graph_defs()]
+    if all(len(set(each)) == len(each) for each in names):
+        pytest.skip("This TensorFlow wrote each graph apart")
+    assert [op.name for op in OpMap(trace.graph_defs()).ops] == list(chain(*names))
+    assert {"Conv2D", "Softsign"} <= {leaf.detail for leaf in leaves(trace)}
 
 
 def test_public_graphs_equal_what_tensorflow_parses(model_files):

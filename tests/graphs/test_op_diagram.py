@@ -154,6 +154,16 @@ def test_names_of_two_graphs_do_not_collide():
     ]
 
 
+@pytest.mark.parametrize(
+    "types",
+    [("_Arg", "Neg", "_Retval"), ("_DeviceArg", "Neg", "Assert"), ("Fill", "Neg", "_DeviceRetval")],
+)
+def test_functions_merged_into_one_graph_are_drawn_as_if_apart(types):
+    inputs = ([], ["x"], ["y"])
+    nodes = [{"name": n, "op": t, "input": i} for n, t, i in zip("xyz", types, inputs, strict=True)]
+    assert OpMap([GraphDef(node=nodes * 3)]).whole == OpMap([GraphDef(node=nodes)] * 3).whole
+
+
 def calling(depth, calls):
     functions = [
         {
