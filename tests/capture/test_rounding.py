@@ -98,10 +98,8 @@ def assert_trains_bit_for_bit(tmp_path, make):
     x = normal(27, *make().input_shape[1:])
     case = Case(make, x=x, optimizer=lambda: keras.optimizers.SGD(0.01))
     logged = case.train(ll.LayerLens(tmp_path, every=2, strict=True)).get_weights()
-    plain = case.train().get_weights()
-    if not all(np.isfinite(weight).all() for weight in plain):
-        pytest.skip("This model diverges by itself, and NaNs are all alike")
     assert all(np.isfinite(weight).all() for weight in logged)
+    plain = case.train().get_weights()
     if not equal(logged, plain) and any(
         not equal(case.train().get_weights(), plain) for _ in range(5)
     ):
