@@ -75,6 +75,7 @@ class _Frame:
 
 def expand(graph_defs: Sequence[Any]) -> OpGraph:
     """Several graphs stay apart, as their node names can collide."""
+    # Before `_unmerged` reads every node; called functions are counted as they are expanded.
     check_limit(sum(len(graph.node) for graph in graph_defs), MAX_OPS, "ops")
     graphs = []
     for graph in graph_defs:
