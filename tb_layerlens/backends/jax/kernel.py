@@ -32,6 +32,7 @@ class _Ops:
     larger = staticmethod(jnp.maximum)
     where = staticmethod(jnp.where)
     reshape = staticmethod(jnp.reshape)
+    stack = staticmethod(jnp.stack)
     zeros_like = staticmethod(jnp.zeros_like)
     after: Any = contextlib.nullcontext
 
@@ -44,6 +45,9 @@ class _Ops:
 
     def floats(self, tensor: Any) -> Any:
         return tensor.astype(self._float)
+
+    def singles(self, tensor: Any) -> Any:
+        return tensor.astype(np.float32)
 
     def integers(self, values: Any) -> Any:
         return jnp.asarray(values, np.int32)

@@ -66,6 +66,7 @@ class _Ops:
     live_floats = 7.0
     larger = staticmethod(tf.maximum)
     reshape = staticmethod(tf.reshape)
+    stack = staticmethod(tf.stack)
     zeros_like = staticmethod(tf.zeros_like)
     after = staticmethod(tf.control_dependencies)
 
@@ -83,6 +84,9 @@ class _Ops:
 
     def floats(self, tensor: Any) -> Any:
         return tf.cast(tensor, self._float)
+
+    def singles(self, tensor: Any) -> Any:
+        return tf.cast(tensor, tf.float32)
 
     def integers(self, values: Any) -> Any:
         if isinstance(values, np.ndarray | int):

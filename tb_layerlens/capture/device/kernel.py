@@ -8,6 +8,7 @@ equal to the host's, and sorting and searching out of the compiled step.
 import functools
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from tb_layerlens.capture.device import layout, sampling
@@ -49,15 +50,12 @@ def _large(ops: Ops, source: Source, unit_axis: int | None) -> Any:
     low, high, *counts = ops.reduce(functools.partial(_extremes_and_counts, ops), source)
     scale = _scale(ops, low, high, half_center)
     sums = ops.reduce(functools.partial(_sums, ops, half_center, scale), source)
-    parts, units, by_unit = len(counts[0]), 0, []
-    if unit_axis is not None:
-        with ops.after(sums):
-            by_unit = [_unit_counts(ops, source, unit_axis)]
-        units = ops.shape(by_unit[0])[0] // (3 * parts)
+    with ops.after(sums):
+        by_unit = _unit_counts(ops, source, unit_axis)
     is_masked = int(source.mask is not None)
-    head = layout.Large(layout.LARGE, is_masked, parts, units, size, examples, positions)
-    totals = [low, high, half_center, scale, *sums, *_flat(counts)]
-    return ops.join([ops.numbers(head), *totals, *by_unit, drawn])
+    head = layout.Large(layout.LARGE, is_masked, len(counts[0]), size, examples, positions)
+    totals = [low, high, half_center, scale, *sums, *chain(*counts)]
+    return ops.join([ops.numbers(head), *totals, by_unit, drawn])
 
 
 def _half_center(ops: Ops, sample: Any) -> Any:
@@ -101,7 +99,7 @@ def _sums(ops: Ops, half_center: Any, scale: Any, piece: Source) -> Sequence[Ter
     return [(Kind.SUM, lambda: offsets), (Kind.SUM, lambda: offsets * offsets)]
 
 
-def _unit_counts(ops: Ops, source: Source, axis: int) -> Any:
+def _unit_counts(ops: Ops, source: Source, axis: int | None) -> Any:
     def terms(piece: Source) -> Sequence[Term]:
         values = _kept_values(ops, piece)
         return [
@@ -110,11 +108,13 @@ def _unit_counts(ops: Ops, source: Source, axis: int) -> Any:
             (Kind.COUNT, lambda: values < NEAR_ZERO),
         ]
 
-    return ops.choose(
-        ops.shape(source.tensor)[axis] <= MOST_UNITS,
-        lambda: ops.join(_flat(ops.reduce(terms, source, axis))),
-        lambda: ops.numbers([]),
-    )
+    def counted() -> Any:
+        parts = list(zip(*ops.reduce(terms, source, axis), strict=True))
+        return ops.join([ops.numbers(layout.UnitCounts(len(parts), units)), *chain(*parts)])
+
+    units = 0 if axis is None else ops.shape(source.tensor)[axis]
+    is_counted = axis is not None and units <= MOST_UNITS
+    return ops.choose(is_counted, counted, lambda: ops.numbers(layout.UnitCounts(0, 0)))
 
 
 def _values(ops: Ops, source: Source) -> Any:
@@ -135,7 +135,3 @@ def _among_kept(ops: Ops, source: Source, hits: Any) -> Any:
 def _wide_mask(ops: Ops, source: Source) -> Any:
     shape = ops.shape(source.mask)
     return ops.reshape(source.mask, [*shape, *[1] * (len(source.tensor.shape) - len(shape))])
-
-
-def _flat(counts: Sequence[Sequence[Any]]) -> list[Any]:
-    return [part for count in counts for part in count]

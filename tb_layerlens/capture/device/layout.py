@@ -1,8 +1,9 @@
 """How a summary, which is one vector of floats, is laid out.
 
 A small tensor:  `Small`, its shape, its values, and its mask.
-A large tensor:  `Large`, the extremes, half the center, a scale, two sums, the `COUNTS`, the units'
-                 counts, the sample, the values for the spread across examples, and their mask.
+A large tensor:  `Large`, the extremes, half the center, a scale, two sums, the `COUNTS`,
+                 `UnitCounts`, each part of the units' three counts, the sample, the values for the
+                 spread across examples, and their mask.
 
 The sums are of the finite `(value - center) / 2 * scale`, and of their squares.
 """
@@ -25,10 +26,14 @@ class Large(NamedTuple):
     is_masked: int
     parts: int
     """How many numbers add up to each count."""
-    units: Any
     sample: Any
     examples: Any
     positions: Any
+
+
+class UnitCounts(NamedTuple):
+    parts: int
+    units: Any
 
 
 COUNTS = 4

@@ -83,7 +83,10 @@ class Ops(Protocol):
         """The places of the flattened mask: the true ones in order, then the others."""
 
     def reduce(self, terms: Terms, source: Source, keep: int | None = None) -> Sequence[Any]:
-        """Over all axes but `keep`, by one of the two functions in `reducing`."""
+        """Over all axes but `keep`, by one of the two functions in `reducing`.
+
+        With `keep` the terms are counts, which may come as one that holds them side by side.
+        """
 
     def after(self, tensors: Sequence[Any]) -> AbstractContextManager[Any]:
         """Operations made within wait for these, where they would otherwise run at once."""
@@ -92,7 +95,12 @@ class Ops(Protocol):
 class FusingOps(Ops, Protocol):
     """Those of a compiler that makes a reduction's operands as it goes, without storing them."""
 
+    def singles(self, tensor: Any) -> Any:
+        """As float32."""
+
     def zeros_like(self, tensor: Any) -> Any: ...
+
+    def stack(self, tensors: Sequence[Any], axis: int) -> Any: ...
 
     def reduce_together(
         self,

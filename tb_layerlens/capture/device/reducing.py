@@ -3,8 +3,9 @@
 float32 counts exactly only up to 2 ** 24, so both give a count as a list of parts to be added.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -24,6 +25,8 @@ def fused(ops: FusingOps, terms: Terms, source: Source, keep: int | None) -> lis
     Even counts are floats throughout: each conversion would be one more kernel to compile.
     """
     shape, wanted = ops.shape(source.tensor), terms(source)
+    if keep is not None:
+        return [_counts_by_unit(ops, [make() for _, make in wanted], keep)]
     is_short = _is_short(shape)
     kinds, operands, starts, lengths = [kind for kind, _ in wanted], [], [], []
     zeros = ops.zeros_like(ops.floats(source.tensor))
@@ -41,23 +44,39 @@ def fused(ops: FusingOps, terms: Terms, source: Source, keep: int | None) -> lis
         triples = zip(kinds, grouped(ones), grouped(others), strict=True)
         return [part for triple in triples for part in _combined(ops, *triple)]
 
-    found = grouped(ops.reduce_together(operands, starts, combine, _axes(shape, keep)))
+    found = grouped(ops.reduce_together(operands, starts, combine, _axes(shape, None)))
     return [own if kind is Kind.COUNT else own[0] for kind, own in zip(kinds, found, strict=True)]
+
+
+def _counts_by_unit(ops: FusingOps, hits: Sequence[Any], axis: int) -> list[Any]:
+    """The counts go side by side like further units, as exactly two float32.
+
+    A GPU's shared memory holds no more for a unit, so XLA would store the operands or fail to
+    compile. On a CPU it stores the operand of a reduction that has only one.
+    """
+    wide = ops.singles(ops.stack(hits, axis))
+    axes = [one for one in range(len(wide.shape)) if one not in (axis, axis + 1)]
+    add = functools.partial(_carried, ops.singles)
+    parts = ops.reduce_together([wide, ops.zeros_like(wide)], [0.0, 0.0], add, axes)
+    return list(map(ops.floats, parts))
 
 
 def _combined(ops: Ops, kind: Kind, one: Sequence[Any], other: Sequence[Any]) -> list[Any]:
     a, b = one[0], other[0]
     if kind in (Kind.MIN, Kind.MAX):
         return [ops.where(a < b if kind is Kind.MIN else a > b, a, b)]
-    if len(one) == 1:
-        return [a + b]
     if kind is Kind.COUNT:
-        carry = ops.floats(a + b >= _CARRY) * _CARRY
-        return [a + b - carry, one[1] + other[1] + carry]
+        return [a + b] if len(one) == 1 else _carried(ops.floats, one, other)
     # A compiler may add a billion values in a row, so each sum carries what rounding took from it.
     added = b + (one[1] + other[1])
     total = a + added
     return [total, added - (total - a)]
+
+
+def _carried(floats: Callable[[Any], Any], one: Sequence[Any], other: Sequence[Any]) -> list[Any]:
+    """The sum of two counts in two parts."""
+    carry = floats(one[0] + other[0] >= _CARRY) * _CARRY
+    return [one[0] + other[0] - carry, one[1] + other[1] + carry]
 
 
 def in_pieces(ops: PiecewiseOps, terms: Terms, source: Source, keep: int | None) -> list[Any]:

@@ -77,16 +77,16 @@ class _Reader:
     def integers(self, count: int) -> list[int]:
         return list(map(int, self.take(count).tolist()))
 
-    def counts(self, count: int, parts: int, *shape: int) -> Array:
-        counts: Array = self.take(count, parts, *shape).astype(np.int64).sum(axis=1)
-        return counts
+    def counts(self, *shape: int) -> Array:
+        return self.take(*shape).astype(np.int64)
 
 
 def _parts_of_large(rest: _Reader) -> tuple[layout.Large, Stats, Array, Array]:
     """The head, the statistics, the units' counts and the sample."""
     head = layout.Large(*rest.integers(len(layout.Large._fields)))
     stats = _stats(rest, head.parts)
-    return head, stats, rest.counts(3, head.parts, head.units), rest.values(head.sample)
+    parts, units = rest.integers(len(layout.UnitCounts._fields))
+    return head, stats, rest.counts(parts, 3, units).sum(axis=0), rest.values(head.sample)
 
 
 def _large(rest: _Reader, flags: Flag, more_zeros: int) -> Measurement:
@@ -102,7 +102,7 @@ def _large(rest: _Reader, flags: Flag, more_zeros: int) -> Measurement:
         values = rest.values(head.examples, head.positions)
         mask = rest.take(*values.shape) != 0 if head.is_masked else None
         spread = numpy_kernel.example_spread(Task(values, mask=mask))
-        units = _units(by_unit, stats, own.count) if head.units else None
+        units = _units(by_unit, stats, own.count) if by_unit.size else None
     # Where a device takes subnormal numbers for zero, they may lie beyond its extremes.
     sample = sample[np.isfinite(sample)].clip(own.min, own.max)
     histograms = numpy_kernel.bin_sample(sample, stats, more_zeros)
@@ -112,7 +112,7 @@ def _large(rest: _Reader, flags: Flag, more_zeros: int) -> Measurement:
 def _stats(rest: _Reader, parts: int) -> Stats:
     low, high = rest.values(2).tolist()
     half_center, scale, total, squares = rest.take(4).tolist()
-    finite, nan, inf, zero = rest.counts(layout.COUNTS, parts).tolist()
+    finite, nan, inf, zero = rest.counts(layout.COUNTS, parts).sum(axis=1).tolist()
     count = finite + nan + inf
     if not finite:
         return Stats(count, nan, inf, 0, math.nan, math.nan, math.nan, math.nan)
