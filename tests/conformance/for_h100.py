@@ -1,0 +1,91 @@
+"""The checks of test_gpu_compiler.py, which need the compiler in a process of their own."""
+
+import contextlib
+import functools
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+
+from benchmarks import h100
+from tb_layerlens.backends.jax.kernel import summarize
+
+# The type, the shape, the axis of the units, and the rank of the mask.
+TENSORS = [
+    ("float32", (32, 56, 56, 256), 3, 0),
+    ("float32", (32, 256, 56, 56), 1, 0),
+    ("float32", (61, 223, 227, 7), 3, 0),
+    ("float32", (4_096, 16_384), None, 0),
+    ("bfloat16", (256, 4_096, 512), 2, 2),
+    ("float16", (8, 1_023, 50_257), 2, 2),
+    ("float64", (32, 56, 56, 256), 3, 0),
+]
+
+
+def assert_within_budget(memory, size, what):
+    used = memory.temp_size_in_bytes
+    assert 0 < used <= max(size / 4, 32e6), f"{what} takes {used:,} bytes"
+
+
+def kernel():
+    for dtype, shape, axis, mask_rank in TENSORS:
+        with jax.enable_x64(dtype == "float64"):
+            tensor = jax.ShapeDtypeStruct(shape, dtype)
+            mask = jax.ShapeDtypeStruct(shape[:mask_rank], bool) if mask_rank else None
+            function = jax.jit(lambda tensor, mask, axis=axis: summarize(tensor, axis, mask))
+            program = h100.compiled(function, tensor, mask)
+        assert_within_budget(program.memory_analysis(), tensor.size * tensor.dtype.itemsize, tensor)
+
+
+def sharded_kernel():
+    mesh = jax.sharding.Mesh(np.reshape(h100.devices(4), (2, 2)), ["batch", "model"])
+    sharding = jax.NamedSharding(mesh, jax.P("batch", None, "model"))
+    tensor = jax.ShapeDtypeStruct((64, 1_024, 4_096), "float32")
+    function = jax.jit(functools.partial(summarize, unit_axis=2))
+    program = h100.compiled(function, tensor, sharding=sharding)
+    assert_within_budget(program.memory_analysis(), 0, tensor)
+
+
+def logged_step(logs):
+    import keras
+
+    import tb_layerlens as ll
+    from tb_layerlens.backends.jax.twins import Twin
+
+    class Compiled(BaseException):
+        pass
+
+    def compile_instead(twin, state, data):
+        programs.append(h100.compiled(twin._function, state, data).as_text())
+        raise Compiled
+
+    programs, layers = [], keras.layers
+    stack = [layers.Conv2D(64, 3), layers.BatchNormalization(), layers.GlobalAveragePooling2D()]
+    model = keras.Sequential([keras.Input((34, 34, 8)), *stack], name="model")
+    model.compile("adam", "mse")
+    with mock.patch.object(Twin, "__call__", compile_instead), contextlib.suppress(Compiled):
+        x, y = np.ones((32, 34, 34, 8), "f"), np.ones((32, 64), "f")
+        model.fit(x, y, verbose=0, callbacks=[ll.LayerLens(logs, strict=True)])
+    (program,) = programs
+    assert "cudnn" in program
+    assert "f32[3,64]" in program  # The units' counts.
+
+
+def exported(path, size):
+    """A program that TensorFlow wrote as StableHLO."""
+    from jax._src.interpreters import mlir
+    from jax.extend.backend import get_compile_options
+    from jaxlib.xla_client import DeviceList
+
+    (device,) = h100.devices()
+    options = get_compile_options(1, 1, env_options_overrides=h100.OPTIONS)
+    with mlir.make_ir_context():
+        module = mlir.ir.Module.parse(Path(path).read_text())
+        program = device.client.compile(module, DeviceList((device,)), options)
+    assert_within_budget(program.get_compiled_memory_stats(), int(size), path)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
