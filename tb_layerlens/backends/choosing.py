@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from tb_layerlens.backends.functions import FunctionCall, mapped, names_used_by
+from tb_layerlens.backends.functions import FunctionCall
 from tb_layerlens.backends.keras import private as keras_private
 from tb_layerlens.errors import LayerLensError, install_hint
 
@@ -51,19 +51,9 @@ def is_plain_function(model: Any) -> bool:
 
 def function_backend_for(call: FunctionCall) -> Any:
     """The `function_probe` of the framework that the arguments, or else the code, belong to."""
-    clues: list[Any] = []
-    mapped(call.arguments, lambda _, leaf: clues.append(leaf))
-    clues += [call.function, *names_used_by(call.function).values()]
     keras = [sys.modules["keras"].backend.backend()] if sys.modules.get("keras") else []
     known = {"tensorflow": "tensorflow", "torch": "torch", "jax": "jax", "jaxlib": "jax"}
-    packages = [keras[0] if one == "keras" else one for clue in clues for one in _packages(clue)]
+    packages = [keras[0] if one == "keras" else one for one in call.packages()]
     packages += [*keras, *filter(sys.modules.get, known)]
     name = next((known[one] for one in packages if one in known), None)
     return _imported(name or next(filter(find_spec, known), "tensorflow"), "function_probe")
-
-
-def _packages(thing: Any) -> list[str]:
-    """Those that a module, a function, or an object's classes come from."""
-    own = thing.__name__ if isinstance(thing, type(sys)) else getattr(thing, "__module__", "")
-    modules = (own, *(base.__module__ for base in type(thing).__mro__))
-    return [str(one).partition(".")[0] for one in modules]

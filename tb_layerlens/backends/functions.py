@@ -5,6 +5,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,15 @@ class FunctionCall:
     def run(self, arguments: Mapping[str, Any]) -> Any:
         pairs, count = list(arguments.items()), self.positional
         return self.function(*(value for _, value in pairs[:count]), **dict(pairs[count:]))
+
+    def clues(self) -> list[Any]:
+        """What tells its framework and device: the arguments, the function, and what it uses."""
+        leaves: list[Any] = []
+        mapped(self.arguments, lambda _, leaf: leaves.append(leaf))
+        return [*leaves, self.function, *names_used_by(self.function).values()]
+
+    def packages(self) -> list[str]:
+        return [one for clue in self.clues() for one in _packages(clue)]
 
 
 def call_of(function: Callable[..., Any], x: Any, y: Any, training: bool) -> FunctionCall:
@@ -96,6 +106,13 @@ class TapNames:
         self._calls[name] += 1
         call = call_name(name, self._calls[name])
         return [(call + suffix, one) for suffix, one in suffixed(nest, self._types)]
+
+
+def _packages(thing: Any) -> list[str]:
+    """Those that a module, a function, or an object's classes come from."""
+    own = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", "")
+    modules = (own, *(base.__module__ for base in type(thing).__mro__))
+    return [str(one).partition(".")[0] for one in modules]
 
 
 def _is_list_of_numbers(nest: Any) -> bool:

@@ -31,7 +31,7 @@ class TorchArrays(DenseArrays):
 
     @property
     def has_devices(self) -> bool:
-        return _has_accelerator() or is_forced()
+        return bool(accelerator()) or is_forced()
 
     def read(self, variables: Sequence[Any], copy: bool = True) -> list[Any]:
         values = (self._value_of(one).detach() for one in variables)
@@ -93,10 +93,10 @@ def send_for(number: Any) -> Callable[[], float]:
 
 
 @functools.cache
-def _has_accelerator() -> bool:
-    """Without starting one, which would take memory on it."""
-    kinds = (getattr(torch, name, None) for name in ("cuda", "mps", "xpu"))
-    return any(kind.device_count() for kind in kinds if kind and hasattr(kind, "device_count"))
+def accelerator() -> str | None:
+    """The type of this machine's, found without starting it, which would take memory on it."""
+    kind = torch.accelerator.current_accelerator()
+    return kind.type if kind and torch.accelerator.device_count() else None
 
 
 class TorchDialect:

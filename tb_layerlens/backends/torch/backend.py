@@ -12,6 +12,7 @@ from tb_layerlens.backends.keras.sightings import Settings, is_float, labelled
 from tb_layerlens.backends.keras.tree import KerasTree
 from tb_layerlens.backends.torch.arrays import DIALECT
 from tb_layerlens.backends.torch.observer import TorchObserver
+from tb_layerlens.backends.torch.state import random_state_kept
 from tb_layerlens.capture.naming import Names
 from tb_layerlens.capture.probing import Probed, Target
 from tb_layerlens.capture.recorder import Recorder
@@ -73,7 +74,7 @@ def probe(
         outputs.append(own)
 
     outputs: list[Any] = []
-    with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad():
+    with random_state_kept(), torch.enable_grad():
         weights = dense_probe.probed_weights(model, x)
         recorder, observer = _recorder(
             Names(KerasTree("torch"), model), options, False, is_probe=True

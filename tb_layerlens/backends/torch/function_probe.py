@@ -1,6 +1,7 @@
 """The probe of a plain function of PyTorch's tensors, with its taps and parameters."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 
 from tb_layerlens.backends import hooks
 from tb_layerlens.backends.functions import FunctionCall, TapNames, mapped, names_used_by
+from tb_layerlens.backends.keras.private import keras_ops
 from tb_layerlens.backends.keras.sightings import labelled
 from tb_layerlens.backends.torch.arrays import TorchArrays
+from tb_layerlens.backends.torch.state import random_state_kept
 from tb_layerlens.capture.naming import UNNAMED
 from tb_layerlens.capture.probing import Probe, Target, as_arrays, checked_target, log_arrays
 from tb_layerlens.options import Options
@@ -20,9 +23,10 @@ from tb_layerlens.records.names import unique
 
 def probe(call: FunctionCall, target: Target | None, options: Options, is_logged: bool) -> Probe:
     floats: dict[str, Any] = {}
+    device = _device_of(call)
 
     def as_tensor(name: str, leaf: Any) -> Any:
-        leaf = torch.tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
+        leaf = torch.tensor(leaf, device=device) if isinstance(leaf, np.ndarray) else leaf
         if not (isinstance(leaf, torch.Tensor) and leaf.is_floating_point()):
             return leaf
         floats[name] = leaf.detach().requires_grad_()
@@ -30,7 +34,7 @@ def probe(call: FunctionCall, target: Target | None, options: Options, is_logged
 
     taps, modules = _Taps(), _Modules()
     with (
-        torch.random.fork_rng(range(torch.cuda.device_count())),
+        random_state_kept(),
         torch.enable_grad(),
         torch.compiler.set_stance("force_eager"),
         modules.unchanged(),
@@ -62,6 +66,16 @@ def probe(call: FunctionCall, target: Target | None, options: Options, is_logged
     if is_logged:
         log_arrays(seen, options)
     return seen
+
+
+def _device_of(call: FunctionCall) -> Any:
+    """Where the function computes, as far as can be told. Arrays are sent there."""
+    for clue in (*call.clues(), getattr(call.function, "__self__", None)):
+        for one in clue.parameters() if isinstance(clue, torch.nn.Module) else [clue]:
+            if isinstance(one, torch.Tensor) and one.ndim:
+                return one.device
+    is_keras = "keras" in call.packages() and sys.modules["keras"].backend.backend() == "torch"
+    return keras_ops().zeros(()).device if is_keras else None
 
 
 def _array(tensor: Any) -> Array:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ class TorchListener(DenseListener):
         """Whether an optimizer has begun to change weights."""
         self._loss: SeenLoss | None = None
         self._scope = contextlib.ExitStack()
-        self._by_storage: dict[int, list[SeenTensor]] = defaultdict(list)
+        self._by_storage: dict[Hashable, list[SeenTensor]] = defaultdict(list)
         """The outputs that are held as they are."""
         self._kept: dict[tuple[int, ...], Any] = {}
         """What is left of the others. A layer may give out an inner one's tensor."""
@@ -202,6 +202,7 @@ class TorchListener(DenseListener):
                 one.values = self._kept[key]
 
 
-def _storage_of(tensor: Any) -> int:
+def _storage_of(tensor: Any) -> Hashable:
+    """Not its address, which the tensors of some devices and subclasses do not have."""
     is_plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
-    return int(tensor.untyped_storage().data_ptr()) if is_plain else id(tensor)
+    return tensor.untyped_storage() if is_plain else id(tensor)

@@ -1,9 +1,12 @@
 """The saving and restoring of what a pass changes: tensors in place, and random generators."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+
+from tb_layerlens.backends.torch.arrays import accelerator
 
 Values = list[tuple[Any, Any]]
 
@@ -19,11 +22,30 @@ def restore(values: Values) -> None:
 
 
 def random_state() -> list[Any]:
-    on_devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ()
+    """The CPU's, and that of each device of an accelerator that is in use."""
+    own = _accelerator()
+    on_devices = map(own.get_rng_state, range(own.device_count())) if own else ()
     return [torch.get_rng_state(), *on_devices]
 
 
 def set_random_state(state: Sequence[Any]) -> None:
     torch.set_rng_state(state[0])
-    if len(state) > 1:
-        torch.cuda.set_rng_state_all(state[1:])
+    for device, one in enumerate(state[1:]):
+        _accelerator().set_rng_state(one, device)
+
+
+@contextlib.contextmanager
+def random_state_kept() -> Iterator[None]:
+    before = random_state()
+    try:
+        yield
+    finally:
+        set_random_state(before)
+
+
+def _accelerator() -> Any:
+    """Its module, such as `torch.cuda`. None until it is started, which Apple's need not be."""
+    kind = accelerator()
+    own = torch.get_device_module(kind) if kind else None
+    is_started = getattr(own, "is_initialized", lambda: True)
+    return own if hasattr(own, "get_rng_state") and is_started() else None
