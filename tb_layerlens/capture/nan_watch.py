@@ -96,6 +96,9 @@ class NanWatch:
                 record = self._recorder.record_all_layers(observed, first)
             locator = self._locator(observed, record)
             old = locator.old_damage()
+            earlier = observed.spoilt_before
+            if old and earlier and (made := locator.in_backward_pass_before(*earlier)):
+                return Discovery(made)
             if old and self._clean_at == first:
                 return Discovery(old)
             if old:

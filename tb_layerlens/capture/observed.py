@@ -206,6 +206,13 @@ class Numbers(NamedTuple):
         return [one for one in found if not isinstance(one, float | int | None)]
 
 
+class SpoiltGradients(NamedTuple):
+    value: str
+    """`NaN` or `Inf`."""
+    is_spread: bool
+    """Whether clipping then passed it on to every gradient."""
+
+
 @dataclass(slots=True)
 class ObservedStep:
     """One run of a step. The variables must not change before it is measured."""
@@ -223,6 +230,8 @@ class ObservedStep:
     """
     scaler_after: tuple[float, int] | None = None
     """A loss scaler's scale and the steps applied, as they were then. `fetch` fills it in."""
+    spoilt_before: SpoiltGradients | None = None
+    """Set if it only now turns out that the step before had gradients that were not finite."""
 
     outline: Outline | None = None
     """This and the rest are given for a logged step only."""

@@ -43,7 +43,7 @@ class Locator:
     def __init__(self, faults: Faults, series: Mapping[Key, Series], structure: Structure) -> None:
         self._faults = faults
         self._spoilt = faults.spoilt
-        self._series = series
+        self._series, self._structure = series, structure
         self._nodes = {node.name: node for node in structure.nodes}
         self._sources, self._targets = defaultdict(list), defaultdict(list)
         for edge in structure.edges:
@@ -73,6 +73,16 @@ class Locator:
         """A weight that was not finite when the step began."""
         keys = self._keys(names.WEIGHT)
         return self._at(origin.WEIGHTS, keys[0]) if keys else None
+
+    def in_backward_pass_before(self, value: str, is_spread: bool) -> Origin | None:
+        """Of the step before this one. The weights that it spoilt tell whose gradients were."""
+        step = self._faults.step - 1
+        if is_spread:
+            why = "it was made in the backward pass, and clipping passed it on to every layer"
+            return Origin(origin.UNKNOWN, step, step, value, why_unknown=why)
+        gradients = (Key(key.name, names.WEIGHT_GRADIENT) for key in self._keys(names.WEIGHT))
+        faults = Faults(step, {key: value for key in gradients if key in self._series}, ())
+        return Locator(faults, self._series, self._structure)._in_backward_pass()
 
     def find(self) -> Origin:
         if self._faults.inputs:

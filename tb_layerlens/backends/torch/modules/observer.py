@@ -1,5 +1,6 @@
 """The core's `Observer` for a loop that is followed from outside."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from tb_layerlens.backends.torch.modules.sightings import Phase
 from tb_layerlens.backends.torch.modules.step import Setting, Step
 from tb_layerlens.backends.torch.modules.tree import ModuleTree
 from tb_layerlens.capture.device.shortage import MeasuredOnHostError
-from tb_layerlens.capture.observed import ObservedStep, Outline
+from tb_layerlens.capture.observed import ObservedStep, Outline, SpoiltGradients
 from tb_layerlens.capture.protocols import Counts, History, LossScale
 from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.options import Options
@@ -29,6 +30,8 @@ _TOO_LATE = Absence(
 )
 _SHARDED = "The weights are sharded, so no snapshot holds them: that would gather them."
 _FORWARDS_ONLY = Absence("replayed", "not logged: only the forward pass was run again")
+
+Clipping = tuple[str, float] | None
 
 
 class ModuleObserver:
@@ -49,6 +52,7 @@ class ModuleObserver:
         self.scale: LossScale | None = None
         self._habits: Sequence[Document] = ()
         self._last: tuple[object, Outline] | None = None
+        self._earlier: tuple[Any, Clipping] = None, None
         self._has_lacked_memory = self._has_told_of_shards = False
 
     @property
@@ -82,6 +86,9 @@ class ModuleObserver:
         observed.trained = primary and tuple(one.requires_grad for one in parameters_of(primary))
         observed.counts_before = step.counts_before
         observed.batch = lambda: [("target", one) for one in step.targets]
+        earlier, self._earlier = self._earlier, (step.unread_sum, step.clipping)
+        if step.is_suspect and len(step.stepped) == 1:
+            observed.spoilt_before = _spoilt(*earlier)
         if step.heard:
             with private.without_modes():
                 self._outline(step, phases, observed)
@@ -140,3 +147,10 @@ class ModuleObserver:
             feeds = outline.feeds()
             self._last = gist, replace(outline, feeds=lambda: feeds, is_reused=True)
         return self._last[1]
+
+
+def _spoilt(first_sum: Any, clipping: Clipping) -> SpoiltGradients | None:
+    if first_sum is None or math.isfinite(total := float(first_sum)):
+        return None
+    is_spread = clipping is not None and clipping[0] == "global_norm"
+    return SpoiltGradients("NaN" if math.isnan(total) else "Inf", is_spread)

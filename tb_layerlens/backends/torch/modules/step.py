@@ -71,6 +71,8 @@ class Step:
         self.clipping: tuple[str, float] | None = None
         self.counts_before: Counts = {}
         self.is_in_eval = False
+        self.unread_sum: Any = None
+        """Of the first layer's gradient on a device, which we would have to wait for."""
         self.dropped = 0
         """How many backward passes were zeroed without an update."""
         self._passes: list[weakref.ref[KeptPass]] = []
@@ -252,9 +254,12 @@ class Step:
         if self.is_suspect or not setting.history.is_wanted:
             return
         is_alone = phase.scale is None and private.workers() == 1
-        self.is_suspect = not math.isfinite(loss) or (
-            is_alone and weight_gradients.is_first_spoilt(self._parameters())
-        )
+        first = weight_gradients.sum_of_first(self._parameters()) if is_alone else None
+        self.is_suspect = not math.isfinite(loss)
+        if first is not None and first.is_cpu:
+            self.is_suspect |= not math.isfinite(first)
+        else:
+            self.unread_sum = first
         if not self.heard and (
             self.is_suspect or (len(self.phases) == 1 and setting.is_spike(loss))
         ):

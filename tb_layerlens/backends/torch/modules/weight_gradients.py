@@ -1,6 +1,5 @@
 """Looks at the gradients that backward passes have left on the weights."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from itertools import islice
@@ -46,12 +45,12 @@ def left_over(parameters: Iterable[Any]) -> list[Callable[[], float]]:
     return [send_for(_values(one).any()) for one in islice(_gradients(parameters), _WITNESSES)]
 
 
-def is_first_spoilt(parameters: Iterable[Any]) -> bool:
-    """A NaN made in the backward pass flows back to the first layer. A device is not waited for."""
+def sum_of_first(parameters: Iterable[Any]) -> Any:
+    """A NaN made in the backward pass flows back to the first layer. None if none is small."""
     first = next((one for one in _gradients(parameters) if one.numel() <= _SMALL), None)
-    if first is None or not first.is_cpu or first.is_complex():
-        return False
-    return not math.isfinite(_values(first).sum(dtype=torch.float64))
+    if first is None or first.is_complex():
+        return None
+    return _values(first).sum(dtype=torch.float64 if first.is_cpu else torch.float32)
 
 
 class Accumulation:
