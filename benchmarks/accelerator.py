@@ -5,6 +5,8 @@
 It uses a GPU if there is one, and else forces the path on the CPU. Each framework runs in a process
 of its own, and one that is not installed is left out. `--models` alone leaves only the kernel.
 Steps are timed only on a GPU, since a CPU's times say nothing about one.
+
+With `--h100`, JAX's kernel and steps are compiled for that GPU instead, and not run.
 """
 
 import argparse
@@ -12,6 +14,8 @@ import importlib.util
 import os
 import subprocess
 import sys
+
+from benchmarks import h100
 
 FRAMEWORKS = ("jax", "torch", "tensorflow")
 MODELS = ("MLP", "Transformer", "ResNet50")
@@ -25,7 +29,13 @@ def main() -> None:
     parser.add_argument("--no-kernel", action="store_true")
     parser.add_argument("--no-steps", action="store_true", help="compile the models, and run none")
     parser.add_argument("--times", action="store_true", help="time the steps even on a CPU")
+    parser.add_argument("--h100", action="store_true", help="only compile, which takes no GPU")
     given = parser.parse_args()
+    if given.h100:
+        runs = [] if given.no_kernel else [["benchmarks.accelerator_kernel"]]
+        runs += [["benchmarks.accelerator_xla", name, str(given.batch)] for name in given.models]
+        run_each([[*one, "--h100"] for one in runs], h100.environment())
+        return
     for framework in filter(importlib.util.find_spec, given.frameworks):
         env = os.environ | {"KERAS_BACKEND": framework, "TF_CPP_MIN_LOG_LEVEL": "2"}
         runs = [] if given.no_kernel else [["benchmarks.accelerator_kernel"]]
@@ -34,8 +44,12 @@ def main() -> None:
             runs += [["benchmarks.accelerator_xla", *size]] * (framework == "jax")
             step = ["benchmarks.accelerator_step", *size, *["--times"] * given.times]
             runs += [] if given.no_steps else [step]
-        for arguments in runs:
-            subprocess.run([sys.executable, "-m", *arguments], env=env, check=True)
+        run_each(runs, env)
+
+
+def run_each(runs: list[list[str]], env: dict[str, str]) -> None:
+    for arguments in runs:
+        subprocess.run([sys.executable, "-m", *arguments], env=env, check=True)
 
 
 if __name__ == "__main__":

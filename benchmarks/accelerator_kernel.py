@@ -2,14 +2,18 @@
 
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks import h100
 from benchmarks.accelerator_device import Peak, use_gpu_or_stand_in
 from tb_layerlens.capture.device.reducing import LEAST_BUDGET
+
+FOR_H100 = "--h100" in sys.argv
 
 
 class Case(NamedTuple):
@@ -41,15 +45,23 @@ def instructions(hlo: str) -> str:
     return f"{hlo.count(' = ')} HLO instructions in {hlo.count(' fusion(')} kernels"
 
 
+def xla_compiled(jitted: Any, *arguments: Any) -> Any:
+    return h100.compiled(jitted, *arguments) if FOR_H100 else jitted.lower(*arguments).compile()
+
+
 def with_jax(case: Case) -> Iterator[Row]:
     import jax
 
     from tb_layerlens.backends.jax.kernel import summarize
 
     function = jax.jit(lambda tensor, *more: summarize(tensor, case.unit_axis, *more))
-    compiled = function.lower(*case.arrays()).compile()
+    compiled = xla_compiled(function, *case.arrays())
     size = compiled.memory_analysis().temp_size_in_bytes
-    yield f"XLA, {jax.default_backend()}", size, instructions(compiled.as_text())
+    yield (
+        f"XLA, {'H100' if FOR_H100 else jax.default_backend()}",
+        size,
+        instructions(compiled.as_text()),
+    )
 
 
 def with_torch(case: Case) -> Iterator[Row]:

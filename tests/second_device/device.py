@@ -20,6 +20,10 @@ class _Module(_DummyBackendModule):
     """What `torch.cuda` is to a GPU. It draws random numbers of its own."""
 
     generator = torch.Generator()
+    _initialized = True  # Else activation checkpointing leaves its generator alone.
+
+    def device(self, index):
+        return nullcontext()
 
     def get_rng_state(self, device=0):
         return self.generator.get_state()

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import tb_layerlens as ll
 from tests.pytorch.oracle import Oracle, attach
@@ -46,6 +47,22 @@ def test_a_step_is_exact(tmp_path):
         train(model, torch.optim.SGD(model.parameters(), 0.1), moved([(x, y)]))
     assert isinstance(model[0].weight, OnDevice)
     oracle.check(tmp_path)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_layers_that_run_again_in_the_thread_that_goes_back(tmp_path, reentrant):
+    def forward(m, x):
+        x = m.stem(x)
+        return checkpoint(m.block, x, use_reentrant=reentrant) if m.saves else m.block(x)
+
+    model, data = Net(forward, block=mlp(), stem=nn.Linear(6, 6), saves=False), batches(1)
+    oracle = Oracle(model)
+    oracle.backward(F.cross_entropy(oracle.model(data[0][0]), data[0][1]))
+    torch.optim.SGD(oracle.model.parameters(), 0.1).step()
+    model.to(DEVICE).saves = True
+    with attach(model, tmp_path):
+        train(model, torch.optim.SGD(model.parameters(), 0.1), moved(data))
+    assert {*oracle.check(tmp_path).names("activation")} == {*oracle.outputs}
 
 
 def test_only_the_loss_crosses_and_for_a_logged_step_one_buffer(tmp_path, crossings):
