@@ -228,7 +228,7 @@ def test_many_examples_are_the_first_to_give_way(tmp_path, monkeypatch, force, o
     fail_in_logged_steps(monkeypatch, lambda _: next(first, False))
     monkeypatch.setattr(Schedule, "wants_snapshot", lambda *_: True)
     with pytest.warns(ll.LayerLensWarning, match="out of memory.*no examples of large tensors"):
-        assert_close(train(callbacks=lens(tmp_path, strict=False, examples=64)), on_host[0])
+        assert_close(train(callbacks=lens(tmp_path, strict=False, examples=4)), on_host[0])
     run = ll.read(tmp_path)
     ours, theirs = (one.stats("hidden", "activation", 1) for one in (run, on_host[1]))
     assert (ours.count, ours.std) == (theirs.count, pytest.approx(theirs.std, 1e-4))

@@ -6,8 +6,11 @@ from tb_layerlens.errors import LayerLensError
 
 
 def examples_take_much(examples: int, batch_shapes: Iterable[Sequence[int]]) -> bool:
-    """Whether a logged step that had no room is worth trying without its first examples."""
-    return any(0 < shape[0] < 16 * examples for shape in batch_shapes if len(shape))
+    """Whether a logged step that had no room is worth trying without its first examples.
+
+    XLA sets their memory aside for the whole step, so even a small share of the batch counts.
+    """
+    return any(0 < shape[0] <= 64 * examples for shape in batch_shapes if len(shape))
 
 
 class NoExamplesError(LayerLensError):
