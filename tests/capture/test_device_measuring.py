@@ -38,6 +38,22 @@ def test_a_mask_that_turns_out_not_to_fit_leaves_nothing_out():
     assert found.stats.count == X.size
 
 
+@pytest.mark.parametrize("is_open", [False, True])
+def test_compiling_does_not_take_host_memory_the_size_of_the_tensor(is_open):
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1_024
+
+    resource = pytest.importorskip("resource")
+    size = max(peak(), 2**31)  # So that the peak so far cannot hide it.
+    spec, before = tf.TensorSpec([size // 4_096, 1_024]), peak()
+    signature = [tf.TensorSpec([None, 1_024]) if is_open else spec]
+    inner = tf.function(lambda x: kernel.summarize(x, -1), signature, autograph=False)
+    function = tf.function(lambda x: inner(x), jit_compile=True, autograph=False)
+    program = function.experimental_get_compiler_ir(spec)(stage="hlo")
+    assert " while(" not in program  # It is the fused kernel.
+    assert peak() - before < size / 8
+
+
 def test_a_step_on_the_host_stays_there_though_a_device_is_visible(tmp_path, monkeypatch):
     def refuse(*_, **__):
         raise AssertionError("This tensor lives on the host.")

@@ -43,7 +43,11 @@ def _traced(specs: Sequence[Any], unit_axis: int | None, is_fused: bool) -> Any:
         ops = _Ops(source.tensor.dtype, is_fused)
         if source.mask is not None:
             source = source._replace(mask=_fitting(ops, source))
-        return kernel.summarize(ops, source, unit_axis)
+        summary = functools.partial(kernel.summarize, ops, source, unit_axis)
+        if is_fused and source.tensor.shape.is_fully_defined():
+            # TensorFlow translates a function for XLA anew for each caller, but a branch only once.
+            return ops.choose(tf.constant(True), summary, lambda: ops.numbers([]))
+        return summary()
 
     return private.shared_function(layerlens_summary, specs)
 
@@ -67,7 +71,6 @@ class _Ops:
     larger = staticmethod(tf.maximum)
     reshape = staticmethod(tf.reshape)
     stack = staticmethod(tf.stack)
-    zeros_like = staticmethod(tf.zeros_like)
     after = staticmethod(tf.control_dependencies)
 
     def __init__(self, dtype: Any, is_fused: bool) -> None:
@@ -84,6 +87,10 @@ class _Ops:
 
     def floats(self, tensor: Any) -> Any:
         return tf.cast(tensor, self._float)
+
+    def zeros_like(self, tensor: Any) -> Any:
+        """`tf.zeros_like` of a known shape is a constant, which compiling would store in full."""
+        return tf.raw_ops.ZerosLike(x=tensor)
 
     def singles(self, tensor: Any) -> Any:
         return tf.cast(tensor, tf.float32)
@@ -107,7 +114,8 @@ class _Ops:
         if isinstance(condition, bool):
             return then() if condition else otherwise()
         # XLA knows the sizes. Of a `switch_case`, unlike a `cond`, it then compiles one branch.
-        return tf.switch_case(tf.cast(condition, tf.int32), [otherwise, then])
+        chosen = tf.switch_case(tf.cast(condition, tf.int32), [otherwise, then])
+        return private.without_evaluating_inputs(chosen)
 
     def where(self, condition: Any, one: Any, other: Any) -> Any:
         return tf.where(condition, one, tf.convert_to_tensor(other, one.dtype))

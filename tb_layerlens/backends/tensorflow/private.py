@@ -190,6 +190,16 @@ def variadic_reduce(
     return list(gen_xla_ops.xla_variadic_reduce_v2(operands, starts, axes, reducer))
 
 
+def without_evaluating_inputs(chosen: Any) -> Any:
+    """For the result of a `cond` or `switch_case`, whose branches need no input as a constant.
+
+    To find constants for XLA, TensorFlow would go through each input on the host, at full size.
+    """
+    if tf.is_symbolic_tensor(chosen) and chosen.op.type == "Identity":
+        chosen.op.inputs[0].op._clear_attr("_xla_propagate_compile_time_consts")
+    return chosen
+
+
 def shared_function(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
     """A trace that the graph optimizer calls as it is, and does not copy into each caller."""
     traced = tf.function(function, autograph=False, experimental_attributes={"_noinline": True})

@@ -43,8 +43,10 @@ class Slots(DenseSlots):
 
         found = tf.float64 if tensor.dtype == tf.float64 else tf.float32
         with tf.device(tensor.device):  # A replica's tensor is measured on the replica's device.
-            made = summary() if self._switch is None else tf.cond(self._switch, summary, skipped)
-        return self.add(made)
+            if self._switch is None:
+                return self.add(summary())
+            made = tf.cond(self._switch, summary, skipped)
+        return self.add(private.without_evaluating_inputs(made))
 
     def measured(self, tensor: Any, flags: Flag, unit_axis: int | None, mask: Any) -> Tensor:
         values = stored_values(tensor)
