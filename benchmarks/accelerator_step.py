@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib
+import math
+import statistics
 import sys
 import tempfile
 import time
@@ -16,6 +18,8 @@ from keras import layers
 import tb_layerlens as ll
 from benchmarks import backends
 from benchmarks.accelerator_device import Peak, torch_operations, use_gpu_or_stand_in
+from tb_layerlens.capture.recorder import Recorder
+from tb_layerlens.capture.session import Session
 
 FRAMEWORK = keras.backend.backend()
 STEPS = 4
@@ -55,6 +59,9 @@ class Meter(keras.callbacks.Callback):
         """Of the step before it."""
         self.processor: list[float] = []
         self.transfers: list[list[int]] = [[]]
+        self.finishing: list[float] = []
+        """The seconds from each step's last transfer to its end, in which a device is idle."""
+        self._arrived = math.nan
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if batch == STEPS - 1:
@@ -80,14 +87,25 @@ class Meter(keras.callbacks.Callback):
     def counting(self) -> Iterator[None]:
         module = importlib.import_module(f"tb_layerlens.backends.{FRAMEWORK}.arrays")
         arrays = getattr(module, CLASSES[FRAMEWORK])
-        to_numpy = arrays.to_numpy
+        to_numpy, end_step = arrays.to_numpy, Session.end_step
 
         def counted(own: Any, tensor: Any) -> Any:
             array = to_numpy(own, tensor)
-            self.transfers[-1] += [] if isinstance(tensor, np.ndarray) else [array.nbytes]
+            if not isinstance(tensor, np.ndarray):
+                self.transfers[-1].append(array.nbytes)
+                self._arrived = time.perf_counter()
             return array
 
-        with mock.patch.object(arrays, "to_numpy", counted):
+        def timed(session: Session, *arguments: Any) -> None:
+            end_step(session, *arguments)
+            self.finishing.append(time.perf_counter() - self._arrived)
+            session.flush()  # On a CPU, a snapshot that is still to be written would count.
+
+        with (
+            mock.patch.object(arrays, "to_numpy", counted),
+            mock.patch.object(Session, "end_step", timed),
+            mock.patch.object(Recorder, "weights_now", lambda _: {}),  # The final ones would too.
+        ):
             yield
 
 
@@ -121,10 +139,11 @@ def warm_up() -> None:
 def compare(name: str, batch: int, how: str, is_timed: bool, **compile: Any) -> None:
     plain = train(name, batch, **compile)  # First, since JAX cannot reset its peak.
     with tempfile.TemporaryDirectory() as logs:
-        # The watch's copies and the final weights lie on the host, which a CPU would count too.
-        lens = ll.LayerLens(logs, every=1, trace_nan=False, max_snapshot_bytes=0, strict=True)
+        # The watch's copies lie on the host, which a CPU would count too.
+        lens = ll.LayerLens(logs, every=1, trace_nan=False, strict=True)
         logged = train(name, batch, lens, **compile)
     found = [f"{len(logged.last)} transfer of {sum(logged.last) / 1e6:.1f} MB"]
+    found.append(f"then {statistics.median(logged.finishing[1:]) * 1e3:.0f} ms on the host")
     if peak := plain.peak.bytes:
         found.append(f"peak memory {logged.peak.bytes / peak:.2f} times {peak / 1e6:.0f} MB")
     if logged.operations and plain.operations:

@@ -21,7 +21,7 @@ from tb_layerlens.records import curves, names
 from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.facts import Axes
 from tb_layerlens.records.internals import Internals
-from tb_layerlens.records.measurement import NO_FLAGS, Array, Flag, Measurement, Task
+from tb_layerlens.records.measurement import NO_FLAGS, Array, Digest, Flag, Measurement, Task, Work
 from tb_layerlens.records.measuring import measure_all
 from tb_layerlens.records.merging import merge
 from tb_layerlens.records.names import Key
@@ -29,7 +29,7 @@ from tb_layerlens.records.packed import Packed, flagged, pack, rows_of, unpack
 from tb_layerlens.records.step import Measurements, StepRecord
 from tb_layerlens.records.structure import Shape
 
-_Part = Measurement | Measured | Task
+_Part = Measurement | Measured | Work
 """One replica's tensor: measured already, or still to be measured on the host."""
 _Job = Task | list[_Part]
 """A list holds the parts that are merged into one measurement."""
@@ -329,14 +329,12 @@ def _has_values(examples: Any) -> bool:
 
 def _run(jobs: Sequence[_Job], helpers: Executor) -> list[Packed]:
     tasks = [job for job in jobs if isinstance(job, Task)]
-    lists = [job for job in jobs if isinstance(job, list)]
-    found = measure_all(
-        [*tasks, *(p for job in lists for p in job if isinstance(p, Task))], helpers
-    )
+    shares = (part for job in jobs if isinstance(job, list) for part in job)
+    found = measure_all([*tasks, *(p for p in shares if isinstance(p, (Task, Digest)))], helpers)
     wholes, parts = iter(found), iter(found[len(tasks) :])
 
-    def packed(part: Measured | Task) -> Packed:
-        return next(parts) if isinstance(part, Task) else part.packed
+    def packed(part: Measured | Work) -> Packed:
+        return part.packed if isinstance(part, Measured) else next(parts)
 
     def merged(job: list[_Part]) -> Packed:
         if len(job) == 1 and not isinstance(job[0], Measurement):

@@ -42,8 +42,8 @@ class Arrays(Protocol):
     def read(self, variables: Sequence[Any], copy: bool = True) -> list[Any]:
         """Their values now. Without `copy`, the next step may change them."""
 
-    def copy(self, tensor: Any) -> Any:
-        """On the same device, and safe from later steps."""
+    def copies(self, tensors: Sequence[Any]) -> list[Any]:
+        """Each on its own device, and safe from later steps."""
 
     def to_numpy(self, tensor: Any) -> Array: ...
 

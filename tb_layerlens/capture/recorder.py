@@ -130,7 +130,7 @@ class Recorder:
         wanted = [w for w in self.weights.values() if self._wants(w) and not w.own.is_sharded]
         values = zip(wanted, arrays.read([one.variable for one in wanted], copy=False), strict=True)
         return {
-            Key(weight.name, WEIGHT): arrays.to_numpy(arrays.copy(value))
+            Key(weight.name, WEIGHT): arrays.to_numpy(arrays.copies([value])[0])
             for weight, value in values
             if arrays.describe(value).is_real
         }

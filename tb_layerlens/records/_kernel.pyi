@@ -1,7 +1,7 @@
-from tb_layerlens.records.measurement import Array, Task
+from tb_layerlens.records.measurement import Array, Work
 from tb_layerlens.records.packed import Packed
 
-def prepare(tasks: tuple[Task, ...], points: Array, spread_points: Array) -> object:
+def prepare(tasks: tuple[Work, ...], points: Array, spread_points: Array) -> object:
     """A batch of work. The points are those of the histograms' and of the spread's sample."""
 
 def work(batch: object) -> None:

@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from tb_layerlens.records import _kernel, binning, numpy_kernel
-from tb_layerlens.records.measurement import Array, Flag, Task
+from tb_layerlens.records.measurement import Array, Flag, Task, Work
 from tb_layerlens.records.packed import Packed, pack, unpack
 
 
 def measure_plain(
-    tasks: Sequence[Task], run: Callable[[Callable[[], None]], None] = lambda work: work()
+    tasks: Sequence[Work], run: Callable[[Callable[[], None]], None] = lambda work: work()
 ) -> list[Packed | None]:
     """Takes finite float32 that can be read as it lies, and gives None for the rest.
 

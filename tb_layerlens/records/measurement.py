@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,6 +49,28 @@ class Task(NamedTuple):
     flags: Flag = NO_FLAGS
     minus: Array | None = None
     """If given, `array - minus` is measured, without ever being held whole."""
+
+
+class Digest(NamedTuple):
+    """What a device has left of a large tensor: its statistics, and values that await the host."""
+
+    counts: Sequence[int]
+    """Of all values, the NaNs, the infinities and the zeros."""
+    moments: Sequence[float]
+    """The `min`, `max`, `mean` and `std`."""
+    array: Array
+    """The sample to bin. Those of its values that are not finite do not count."""
+    unit_counts: Array | None
+    """For each of the three shares in `Units` and each unit, how many values meet its limit."""
+    examples: Array | None
+    """Examples × positions, for the spread."""
+    mask: Array | None
+    """Of `examples`."""
+    more_zeros: int = 0
+    flags: Flag = NO_FLAGS
+
+
+Work = Task | Digest
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import numpy as np
 
 from tb_layerlens.errors import LayerLensWarning
 from tb_layerlens.records import numpy_kernel
-from tb_layerlens.records.measurement import Array, Measurement, Task
+from tb_layerlens.records.measurement import Array, Digest, Measurement, Task, Work
 from tb_layerlens.records.packed import Packed, pack, unpack
 from tb_layerlens.records.thread_pool import ThreadPool
 
@@ -48,7 +48,7 @@ def helper_threads() -> Executor:
     return ThreadPool(_MOST_THREADS - 1)
 
 
-def measure_all(tasks: Sequence[Task], helpers: Executor | None = None) -> list[Packed]:
+def measure_all(tasks: Sequence[Work], helpers: Executor | None = None) -> list[Packed]:
     found: list[Any] = [None] * len(tasks)
     if compiled:
         found = compiled.measure_plain(tasks, functools.partial(_share, helpers, tasks))
@@ -61,17 +61,20 @@ def measure_all(tasks: Sequence[Task], helpers: Executor | None = None) -> list[
                 at = waiting.pop()
             except IndexError:
                 return
-            task = tasks[at]
-            found[at] = (
-                compiled.measure_other(task) if compiled else pack(numpy_kernel.measure(task))
-            )
+            found[at] = _measure_other(tasks[at])
 
     if left:
         _share(helpers, [tasks[at] for at in left], work)
     return found
 
 
-def _share(helpers: Executor | None, tasks: Sequence[Task], work: Callable[[], None]) -> None:
+def _measure_other(task: Work) -> Packed:
+    if isinstance(task, Digest):
+        return pack(numpy_kernel.finish(task))
+    return compiled.measure_other(task) if compiled else pack(numpy_kernel.measure(task))
+
+
+def _share(helpers: Executor | None, tasks: Sequence[Work], work: Callable[[], None]) -> None:
     """Runs `work` here, and on as many helpers as `tasks` are worth."""
     offers: list[_Offer] = []
     if helpers:

@@ -12,6 +12,7 @@ from tb_layerlens.records.measurement import (
     NEAR_ZERO,
     NO_FLAGS,
     Array,
+    Digest,
     Flag,
     Histograms,
     Measurement,
@@ -47,6 +48,28 @@ def measure(task: Task) -> Measurement:
     return Measurement(stats, _histograms(flat, stats, task.more_zeros), by_unit)
 
 
+def finish(digest: Digest) -> Measurement:
+    """What `measure` gives for the whole tensor."""
+    stats = own = Stats(*digest.counts, *digest.moments)  # type: ignore[arg-type]
+    if digest.more_zeros:
+        stats = pool([own, constant(0.0, digest.more_zeros)])
+    flags, by_unit, spread = digest.flags, None, math.nan
+    if own.count > binning.BIN_ALL_UP_TO and stats.min < stats.max:
+        flags |= Flag.SAMPLED
+    if digest.examples is not None and stats.finite:
+        spread = example_spread(Task(digest.examples, mask=digest.mask))
+    if digest.unit_counts is not None and stats.finite:
+        active, high, low = digest.unit_counts
+        saturates, is_share = _has_ends(stats)
+        by_unit = Units.from_counts(
+            active, high * saturates, low * is_share, own.count // len(active)
+        )
+    # Where a device takes subnormal numbers for zero, they may lie beyond its extremes.
+    sample = digest.array[np.isfinite(digest.array)].clip(own.min, own.max)
+    histograms = _bin_sample(sample, stats, digest.more_zeros)
+    return Measurement(replace(stats, flags=flags, example_spread=spread), histograms, by_unit)
+
+
 def is_single(array: Array) -> bool:
     """Whether `as_float` gives float32 for it, and not float64."""
     return array.dtype == np.float32 or array.dtype.itemsize <= 2
@@ -75,10 +98,10 @@ def _measure_change(old: Array, new: Array, flags: Flag) -> Measurement:
 def _histograms(flat: Array, stats: Stats, more_zeros: int) -> Histograms:
     if len(flat) > binning.BIN_ALL_UP_TO:
         flat = flat.take(binning.sample_indices(len(flat), binning.SAMPLE_SIZE))
-    return bin_sample(flat, stats, more_zeros)
+    return _bin_sample(flat, stats, more_zeros)
 
 
-def bin_sample(sample: Array, stats: Stats, more_zeros: int) -> Histograms:
+def _bin_sample(sample: Array, stats: Stats, more_zeros: int) -> Histograms:
     """Bins its finite values. It is drawn without regard to them, as a device must draw it."""
     if not stats.finite:
         return EMPTY_HISTOGRAMS
@@ -102,14 +125,19 @@ def units(task: Task, values: Array, stats: Stats) -> Units | None:
         values = np.moveaxis(values, axis, -1)
     rows = values.reshape(-1, size)
     none = np.zeros(size, np.int64)
-    bounded = stats.min >= -1 and stats.max <= 1
-    saturates = bounded and max(-stats.min, stats.max) > NEAR_ONE
+    saturates, is_share = _has_ends(stats)
     return Units.from_counts(
         _count_by_column(rows != 0) if stats.zero else none + len(rows),
         _count_by_column(np.abs(rows) > NEAR_ONE) if saturates else none,
-        _count_by_column(rows < NEAR_ZERO) if bounded and stats.min >= 0 else none,
+        _count_by_column(rows < NEAR_ZERO) if is_share else none,
         len(rows),
     )
+
+
+def _has_ends(stats: Stats) -> tuple[bool, bool]:
+    """Whether the units' `high` and `low` shares mean anything."""
+    is_bounded = stats.min >= -1 and stats.max <= 1
+    return is_bounded and max(-stats.min, stats.max) > NEAR_ONE, is_bounded and stats.min >= 0
 
 
 def _count_by_column(hits: Array) -> Array:

@@ -152,7 +152,7 @@ def test_without_room_for_a_copy_the_host_keeps_the_weight(tmp_path, monkeypatch
 
     def without_room(*args):
         with monkeypatch.context() as patch:
-            fail_once(patch, ARRAYS, "copy")
+            fail_once(patch, ARRAYS, "copies")
             return keep(*args)
 
     monkeypatch.setattr(keeping.WeightKeeper, "keep", without_room)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import math
 import os
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -11,8 +12,9 @@ import pytest
 
 from tb_layerlens.capture.device import sampling
 from tb_layerlens.capture.device.unpacking import unpack
-from tb_layerlens.records import binning, numpy_kernel
+from tb_layerlens.records import binning, measuring, numpy_kernel
 from tb_layerlens.records.measurement import Flag, Task
+from tests.records.arrays import assert_same_measurement
 
 FRAMEWORK = os.environ["KERAS_BACKEND"]
 kernel = importlib.import_module(f"tb_layerlens.backends.{FRAMEWORK}.kernel")
@@ -78,7 +80,10 @@ def both(mode, array, unit_axis=None, mask=None, minus=None, more_zeros=0):
     assert array.tobytes() == before  # PyTorch shares its memory, and works in place.
     assert summary.dtype == np.float32 or array.dtype == np.float64
     task = Task(array, unit_axis, mask, more_zeros, minus=minus)
-    return unpack(summary, more_zeros=more_zeros), numpy_kernel.measure(task)
+    with mock.patch.object(measuring, "compiled", None):
+        found = unpack(summary, more_zeros=more_zeros)
+    assert_same_measurement(unpack(summary, more_zeros=more_zeros), found)  # Finished in C.
+    return found, numpy_kernel.measure(task)
 
 
 def assert_same(found, wanted):

@@ -10,6 +10,7 @@ import tb_layerlens as ll
 from tb_layerlens.capture import replay_limits
 from tb_layerlens.capture.device import keeping, placement
 from tb_layerlens.capture.protocols import Memory
+from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.capture.schedule import Schedule
 from tb_layerlens.capture.session import Session
 from tb_layerlens.records.measurement import Flag
@@ -102,6 +103,30 @@ def test_a_logged_step_crosses_in_one_small_transfer(tmp_path, monkeypatch, forc
     (size,) = steps[4]  # The third step has no snapshot.
     # Six tensors are as large as the batch. A quarter of each crosses, and the first examples.
     assert size < 3 * X[:256].nbytes
+
+
+@pytest.mark.skipif(FRAMEWORK == "torch", reason="PyTorch keeps examples only for a snapshot.")
+@pytest.mark.parametrize(("room", "kept"), [(0, 0), (100_000, 1), (2**30, 2)])
+def test_examples_that_no_snapshot_has_room_for_are_not_kept(
+    tmp_path, monkeypatch, force, on_host, room, kept
+):
+    force()
+    shapes, record = [], Recorder.record
+
+    def spy(recorder, observed, *args):
+        shapes.append([tuple(one.shape) for one in observed.tensors])
+        return record(recorder, observed, *args)
+
+    monkeypatch.setattr(Recorder, "record", spy)
+    # The hidden layer's activations take 104,000 bytes, and so do their gradients.
+    train(callbacks=lens(tmp_path, examples=100, max_snapshot_bytes=room))
+    assert [one.count((100, 260)) for one in shapes] == [kept] * 3
+    run = ll.read(tmp_path)
+    assert_same_run(run, on_host[1])
+    if kept == 1:
+        assert "snapshots were cut" in str(run.problems)
+        with pytest.raises(ll.NotLoggedError):
+            run.tensor("hidden", "activation", 0)
 
 
 def test_tensors_on_the_host_stay_there_beside_a_device(tmp_path, monkeypatch, on_host):

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from tb_layerlens.records import measuring, numpy_kernel
-from tb_layerlens.records.measurement import Flag, Task
+from tb_layerlens.records import binning, measuring, numpy_kernel
+from tb_layerlens.records.measurement import Digest, Flag, Task
 from tb_layerlens.records.packed import unpack
 from tests.records.arrays import assert_same_measurement, hard_arrays
 
@@ -54,6 +54,39 @@ ANY_FLOATS = hnp.arrays("f4", 40, elements=st.floats(width=32, allow_nan=False))
 @given(tasks() | (hard_arrays() | ANY_FLOATS).map(lambda array: Task(array, unit_axis=-1)))
 def test_equal_to_numpy(compiled_kernel, task):
     assert_same_measurement(measuring.measure(**task._asdict()), numpy_kernel.measure(task))
+
+
+def digest_of(task):
+    """As a device would give it, with all of a small tensor for its sample."""
+    values, mask = task.array, task.mask
+    kept = values if mask is None else values[mask]
+    stats, rows = numpy_kernel.measure(Task(kept)).stats, kept.reshape(-1, values.shape[-1])
+    sample = kept.ravel()
+    if sample.size > binning.BIN_ALL_UP_TO:
+        sample = sample[binning.sample_indices(sample.size, binning.SAMPLE_SIZE)]
+    sample = np.append(sample, np.full(binning.BIN_ALL_UP_TO - sample.size, np.nan, "f"))
+    wide = (
+        None if mask is None else np.broadcast_to(mask.reshape(*mask.shape, 1), values.shape).copy()
+    )
+    examples = [x if x is None else x.reshape(len(x), -1)[:32, :256].copy() for x in (values, wide)]
+    return Digest(
+        (stats.count, stats.nan, stats.inf, stats.zero),
+        (stats.min, stats.max, stats.mean, stats.std),
+        sample,
+        np.sum([rows != 0, abs(rows) > 0.98, rows < 0.02], axis=1),
+        *examples,
+    )
+
+
+@settings(max_examples=300, deadline=None)
+@given(tasks())
+def test_a_digest_is_finished_as_numpy_does(compiled_kernel, task):
+    assume(task.mask is None or task.array.ndim == 3)
+    digest = digest_of(task)
+    assume(digest.counts[0] and digest.unit_counts.shape[1] <= numpy_kernel.MOST_UNITS)
+    (packed,) = compiled_kernel.measure_plain([digest])
+    assert (packed is None) == any(digest.counts[1:3])
+    assert_same_measurement(unpack(measuring.measure_all([digest])[0]), numpy_kernel.finish(digest))
 
 
 def test_the_compiled_kernel_does_the_usual_work_itself(compiled_kernel, monkeypatch):

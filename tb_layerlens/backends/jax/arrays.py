@@ -1,5 +1,6 @@
 """JAX's arrays as the core's `Arrays`, and as a `Dialect`."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -29,12 +30,15 @@ class JaxArrays(DenseArrays):
         return jax.default_backend() != "cpu" or jax.device_count() > 1 or is_forced()
 
     def read(self, variables: Sequence[Any], copy: bool = True) -> list[Any]:
-        values = map(self._value_of, variables)
-        return list(map(self.copy, values) if copy else values)
+        values = list(map(self._value_of, variables))
+        return self.copies(values) if copy else values
 
-    def copy(self, tensor: Any) -> Any:
+    def copies(self, tensors: Sequence[Any]) -> list[Any]:
         """On a device even a logged step takes over the memory of its state."""
-        return jnp.copy(tensor) if self.has_devices else tensor
+        if not self.has_devices:
+            return list(tensors)
+        is_one_call = len(set(map(self.device_of, tensors))) == 1
+        return copy_of(list(tensors)) if is_one_call else list(map(copy_of, tensors))
 
     def to_numpy(self, tensor: Any) -> Array:
         return np.asarray(tensor)
@@ -43,9 +47,10 @@ class JaxArrays(DenseArrays):
         """Shards on several CPUs count as on a device, so that they are not gathered either."""
         if isinstance(tensor, jax.core.Tracer):
             return "the trace's"
-        devices = frozenset(tensor.devices() if isinstance(tensor, jax.Array) else ())
-        is_host = len(devices) == 1 and next(iter(devices)).platform == "cpu" and not is_forced()
-        return None if is_host or not devices else devices
+        if not isinstance(tensor, jax.Array):
+            return None
+        devices, is_host = _devices_of(tensor.sharding)
+        return None if is_host and not is_forced() else devices
 
     def join(self, groups: Sequence[Sequence[Any]]) -> Any:
         return _join(groups)
@@ -59,6 +64,19 @@ class JaxArrays(DenseArrays):
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         return "RESOURCE_EXHAUSTED" in str(error)
+
+
+@jax.jit
+def copy_of(nest: Any) -> Any:
+    """One dispatch, which is also several times faster than that of `jnp.copy`."""
+    return jax.tree.map(jnp.copy, nest)
+
+
+@functools.lru_cache(maxsize=64)
+def _devices_of(sharding: Any) -> tuple[frozenset[Any], bool]:
+    """And whether they are just the host."""
+    devices = frozenset(sharding.device_set)
+    return devices, [one.platform for one in devices] == ["cpu"]
 
 
 def free_bytes(array: Any) -> int | None:

@@ -128,8 +128,6 @@ def _recorder(
     is_jitted: bool,
     **how: bool,
 ) -> tuple[Recorder, JaxObserver]:
-    settings = Settings(
-        names, DIALECT, options.layers, options.examples, not how.get("is_probe"), **how
-    )
+    settings = Settings.of(options, names, DIALECT, not how.get("is_probe"), **how)
     observer = JaxObserver(settings, step, groups, is_jitted)
     return Recorder(names, observer.arrays, observer, options), observer

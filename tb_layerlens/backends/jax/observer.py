@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from tb_layerlens.backends.jax.arrays import JaxArrays
+from tb_layerlens.backends.jax.arrays import JaxArrays, copy_of
 from tb_layerlens.backends.jax.history import JaxHistory
 from tb_layerlens.backends.jax.twins import Look, Step, Twin, checked_twins
 from tb_layerlens.backends.keras import private
@@ -60,7 +60,7 @@ class JaxObserver(DenseObserver):
         return state[place[0]][place[1]] if state is not None and place else value
 
     def send_for(self, tensor: Any) -> Callable[[], float]:
-        own = jax.numpy.copy(tensor)  # The next step may take over the original's memory.
+        own = copy_of(tensor)  # The next step may take over the original's memory.
         own.copy_to_host_async()
         return lambda: self.total(own)
 
@@ -106,7 +106,7 @@ class JaxObserver(DenseObserver):
                 totals, why = self.loss_totals(), cause_of(found)
                 # The user's own function takes over the memory of the weights.
                 if not self.arrays.has_devices:
-                    observed.weights_before = jax.tree.map(jax.numpy.copy, observed.weights_before)
+                    observed.weights_before = copy_of(observed.weights_before)
             elif not (twin := found):
                 look = self._look(logged, thoroughly)._replace(step=self._own)
         except Exception as error:

@@ -11,7 +11,7 @@ from tb_layerlens.backends import hooks
 from tb_layerlens.backends.keras.attention import Product, Sampled, Scores
 from tb_layerlens.capture.naming import Names
 from tb_layerlens.capture.observed import Batch, LossSettings
-from tb_layerlens.options import Selection
+from tb_layerlens.options import Options, Selection
 from tb_layerlens.records.structure import Shape
 
 
@@ -40,6 +40,7 @@ class Settings:
     dialect: Dialect
     layers: Selection
     examples: int
+    snapshot_bytes: int
     on_device: bool
     """Whether tensors on a device are measured within the step, so that only summaries leave."""
     watches: bool = True
@@ -47,6 +48,13 @@ class Settings:
     is_probe: bool = False
     is_validation: bool = False
     traces_nan: bool = False
+
+    @staticmethod
+    def of(
+        options: Options, names: Names, dialect: Dialect, on_device: bool, **how: bool
+    ) -> "Settings":
+        examples, room = options.examples, options.max_snapshot_bytes
+        return Settings(names, dialect, options.layers, examples, room, on_device, **how)
 
 
 @dataclass(eq=False)

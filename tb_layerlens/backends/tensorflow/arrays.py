@@ -29,9 +29,9 @@ class TensorFlowArrays:
     def read(self, variables: Sequence[Any], copy: bool = True) -> list[Any]:
         return read_all(variables)
 
-    def copy(self, tensor: Any) -> Any:
+    def copies(self, tensors: Sequence[Any]) -> list[Any]:
         """A variable whose buffer is held gets a new one when it is assigned."""
-        return tensor
+        return list(tensors)
 
     def to_numpy(self, tensor: Any) -> Array:
         return tensor if isinstance(tensor, np.ndarray) else private.view(tensor)
@@ -56,8 +56,7 @@ class TensorFlowArrays:
 
     def join(self, groups: Sequence[Sequence[Any]]) -> Any:
         with tf.device(groups[0][0].device), private.off_the_tapes():
-            vectors = (tf.concat([tf.reshape(one, [-1]) for one in own], 0) for own in groups)
-            return tf.concat([tf.reshape(_bytes(one), [-1]) for one in vectors], 0)
+            return kernel.joined([_bytes(kernel.joined(own)) for own in groups])
 
     def memory(self) -> Memory:
         try:

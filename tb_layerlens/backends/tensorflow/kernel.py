@@ -36,6 +36,12 @@ def summarize(
         return _traced(specs, unit_axis, is_fused)(*given.values())
 
 
+def joined(tensors: Sequence[Any]) -> Any:
+    """One vector of all their values."""
+    flat = tf.constant([-1])
+    return tf.concat([x if x.shape.rank == 1 else tf.reshape(x, flat) for x in tensors], 0)
+
+
 @functools.lru_cache(maxsize=256)
 def _traced(specs: Sequence[Any], unit_axis: int | None, is_fused: bool) -> Any:
     def layerlens_summary(*tensors: Any) -> Any:
@@ -72,6 +78,7 @@ class _Ops:
     reshape = staticmethod(tf.reshape)
     stack = staticmethod(tf.stack)
     after = staticmethod(tf.control_dependencies)
+    join = staticmethod(joined)
 
     def __init__(self, dtype: Any, is_fused: bool) -> None:
         self.is_double = dtype == tf.float64
@@ -122,9 +129,6 @@ class _Ops:
 
     def finite_or(self, values: Any, fill: float) -> Any:
         return self.where(abs(values) < np.inf, values, fill)
-
-    def join(self, tensors: Sequence[Any]) -> Any:
-        return tf.concat([x if x.shape.rank == 1 else tf.reshape(x, [-1]) for x in tensors], 0)
 
     def take(self, tensor: Any, places: Any) -> Any:
         return tf.gather(tf.reshape(tensor, [-1]), self.integers(places))

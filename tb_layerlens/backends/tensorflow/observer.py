@@ -370,7 +370,7 @@ def recorder_for(
 ) -> tuple[Recorder, TensorFlowObserver]:
     """`how` has further fields of `Settings`."""
     on_device = ARRAYS.has_devices and not how.get("is_probe")
-    settings = Settings(names, DIALECT, options.layers, options.examples, on_device, **how)
+    settings = Settings.of(options, names, DIALECT, on_device, **how)
     observer = TensorFlowObserver(settings, is_traced, name_batch)
     return Recorder(names, ARRAYS, observer, options), observer
 

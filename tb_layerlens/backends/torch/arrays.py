@@ -34,12 +34,12 @@ class TorchArrays(DenseArrays):
         return bool(accelerator()) or is_forced()
 
     def read(self, variables: Sequence[Any], copy: bool = True) -> list[Any]:
-        values = (self._value_of(one).detach() for one in variables)
-        return list(map(self.copy, values) if copy else values)
+        values = [self._value_of(one).detach() for one in variables]
+        return self.copies(values) if copy else values
 
-    def copy(self, tensor: Any) -> Any:
+    def copies(self, tensors: Sequence[Any]) -> list[Any]:
         """Optimizers change weights in place."""
-        return tensor.detach().clone()
+        return [one.detach().clone() for one in tensors]
 
     def to_numpy(self, tensor: Any) -> Array:
         if isinstance(tensor, np.ndarray):

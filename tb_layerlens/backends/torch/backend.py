@@ -86,8 +86,6 @@ def probe(
 def _recorder(
     names: Names, options: Options, is_compiled: bool, **how: bool
 ) -> tuple[Recorder, TorchObserver]:
-    settings = Settings(
-        names, DIALECT, options.layers, options.examples, not how.get("is_probe"), **how
-    )
+    settings = Settings.of(options, names, DIALECT, not how.get("is_probe"), **how)
     observer = TorchObserver(settings, is_compiled)
     return Recorder(names, observer.arrays, observer, options), observer

@@ -1,6 +1,5 @@
 """The weights as they were before a step, kept within a budget of device memory."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,8 +10,8 @@ from tb_layerlens.capture.device import unpacking
 from tb_layerlens.capture.device.placement import is_small, size_of
 from tb_layerlens.capture.device.reducing import LEAST_BUDGET
 from tb_layerlens.capture.protocols import Arrays
-from tb_layerlens.records import numpy_kernel
-from tb_layerlens.records.measurement import Array, Flag, Measurement, Task
+from tb_layerlens.records.measurement import Array, Flag, Measurement
+from tb_layerlens.records.measuring import measure
 
 _SHARE_OF_PEAK = 0.08
 
@@ -41,43 +40,44 @@ class WeightKeeper:
             peak, limit = arrays.memory()
             self._room = max(LEAST_BUDGET, min(_SHARE_OF_PEAK * peak, (limit - peak) / 2))
         values = arrays.read(variables, copy=False)
-        types = list(map(arrays.describe, values))
-        for at in sorted(range(len(values)), key=lambda at: size_of(types[at].shape)):
+        types, with_room = list(map(arrays.describe, values)), []
+        sizes = [size_of(one.shape) for one in types]
+        for at in sorted(range(len(values)), key=sizes.__getitem__):
             shape, dtype, is_real = types[at]
             is_costly = is_real and bool(arrays.device_of(values[at]))
-            self._room -= size_of(shape) * np.dtype(dtype).itemsize if is_costly else 0
-            has_room = not is_costly or is_small(shape) or self._room >= 0
-            values[at] = self._kept(values[at], has_room)
-        return values
+            self._room -= sizes[at] * np.dtype(dtype).itemsize if is_costly else 0
+            if not is_costly or is_small(shape) or self._room >= 0:
+                with_room.append(at)
+        kept: dict[int, Any] = {}
+        try:
+            kept |= zip(with_room, arrays.copies([values[at] for at in with_room]), strict=True)
+            for at, value in enumerate(values):
+                if at not in kept and not self._snapshot:
+                    kept[at] = Summarized(arrays.summarize(value))
+        except Exception as error:
+            if not arrays.is_out_of_memory(error):
+                raise
+            self.lacked_memory = True
+        return [
+            kept[at] if at in kept else np.array(arrays.to_numpy(value))
+            for at, value in enumerate(values)
+        ]
 
     def shrunk(self, kept: Iterable[Any]) -> list[Any]:
         """Moves what `keep` gave to the host, when the device has run out of memory."""
         device_of, to_numpy = self._arrays.device_of, self._arrays.to_numpy
         return [x if isinstance(x, Summarized) or not device_of(x) else to_numpy(x) for x in kept]
 
-    def _kept(self, value: Any, has_room: bool) -> Any:
-        try:
-            if has_room:
-                return self._arrays.copy(value)
-            if not self._snapshot:
-                return Summarized(self._arrays.summarize(value))
-        except Exception as error:
-            if not self._arrays.is_out_of_memory(error):
-                raise
-            self.lacked_memory = True
-        return np.array(self._arrays.to_numpy(value))
-
 
 def estimated_update(before: Array, after: Array) -> Measurement:
     """From the summaries of a large weight, whose samples are of the same places."""
-    with np.errstate(all="ignore"):
-        change = unpacking.sample_in(after) - unpacking.sample_in(before)
-    found = numpy_kernel.measure(Task(change))
-    old, new = (unpacking.stats_in(summary) for summary in (before, after))
+    old, new = map(unpacking.digest_in, (before, after))
+    found = measure(new.array, minus=old.array)
+    (_, old_nan, old_inf, _), (count, new_nan, new_inf, _) = old.counts, new.counts
     # The counts of all values show a NaN that the sample has missed.
-    nan = min(max(old.nan, new.nan) + min(old.inf, new.inf), new.count)
-    inf = min(abs(new.inf - old.inf), new.count - nan)
-    zero = min(math.floor(found.stats.zero * new.count / len(change)), new.count - nan - inf)
+    nan = min(max(old_nan, new_nan) + min(old_inf, new_inf), count)
+    inf = min(abs(new_inf - old_inf), count - nan)
+    zero = min(found.stats.zero * count // found.stats.count, count - nan - inf)
     flags = Flag.SAMPLED | Flag.ESTIMATED
-    stats = replace(found.stats, count=new.count, nan=nan, inf=inf, zero=zero, flags=flags)
+    stats = replace(found.stats, count=count, nan=nan, inf=inf, zero=zero, flags=flags)
     return Measurement(stats, found.histograms)

@@ -18,7 +18,7 @@ def is_forced() -> bool:
 
 def is_small(shape: Sequence[int | None]) -> bool:
     """Whether its summary would hold all of a tensor's values anyway."""
-    return None not in shape and size_of(shape) <= BIN_ALL_UP_TO
+    return None not in shape and math.prod(shape) <= BIN_ALL_UP_TO  # type: ignore[arg-type]
 
 
 def size_of(shape: Sequence[int | None]) -> int:

@@ -14,6 +14,9 @@ from tb_layerlens.records.measurement import Array
 _MOST_JOINED = 2**19
 """Values of one tensor. Joining copies it on the device."""
 
+_Item = tuple[Any, Any, int]
+"""A tensor, its shape and its size."""
+
 
 class Transfer:
     """Tensors on their way to the host. One that was not fetched crosses when it is asked for."""
@@ -24,20 +27,23 @@ class Transfer:
 
     def fetch(self, tensors: Iterable[Any]) -> None:
         """One transfer for each device."""
-        groups: dict[Hashable, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+        groups: dict[Hashable, dict[str, list[_Item]]] = defaultdict(lambda: defaultdict(list))
+        device_of, describe = self._arrays.device_of, self._arrays.describe
         for tensor in {id(one): one for one in tensors if id(one) not in self._fetched}.values():
-            if device := self._arrays.device_of(tensor):
-                shape, dtype, is_real = self._arrays.describe(tensor)
-                if is_real and 0 < size_of(shape) <= _MOST_JOINED:
-                    groups[device][dtype].append(tensor)
+            if device := device_of(tensor):
+                shape, dtype, is_real = describe(tensor)
+                if is_real and 0 < (size := size_of(shape)) <= _MOST_JOINED:
+                    groups[device][dtype].append((tensor, shape, size))
         # The widest types come first, so that all are aligned.
         orders = [sorted(own.items(), key=lambda x: -_width(x[0])) for own in groups.values()]
-        joined = [self._arrays.join([own for _, own in order]) for order in orders]
-        for order, buffer in zip(orders, map(self._arrays.to_numpy, joined), strict=True):
-            for dtype, tensor in ((dtype, one) for dtype, own in order for one in own):
-                size = size_of(tensor.shape) * _width(dtype)
-                self._fetched[id(tensor)] = tensor, buffer[:size].view(dtype).reshape(tensor.shape)
-                buffer = buffer[size:]
+        joined = [self._arrays.join([[x[0] for x in own] for _, own in order]) for order in orders]
+        for order, rest in zip(orders, map(self._arrays.to_numpy, joined), strict=True):
+            for dtype, items in order:
+                stop, at = sum(size for _, _, size in items) * _width(dtype), 0
+                values, rest = rest[:stop].view(dtype), rest[stop:]
+                for tensor, shape, size in items:
+                    self._fetched[id(tensor)] = tensor, values[at : at + size].reshape(shape)
+                    at += size
 
     def array(self, tensor: Any) -> Array:
         known = self._fetched.get(id(tensor))

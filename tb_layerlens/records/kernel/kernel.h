@@ -105,6 +105,23 @@ void bin(const float *values, size_t count, Workspace *, Result *out);
 /* `counts` holds each unit's zeros, and room for twice as many numbers behind them. */
 void unit_shares(const Tensor *, const Row *, uint32_t *counts, uint8_t *shares);
 
-double example_spread(const Tensor *, const double *points);
+/* The same from `counts` that are complete, as in a `Digest`. They are changed. */
+void shares_of_counts(size_t units, const Row *, uint32_t *counts, uint8_t *shares);
+
+/* `mask` may be NULL. Else the tensor has at most SPREAD_POSITIONS values for each example. */
+double example_spread(const Tensor *, const uint8_t *mask, const double *points);
+
+/* `Digest` of measurement.py, without the statistics. */
+typedef struct {
+    const float *sample;
+    size_t size;
+    const int64_t *unit_counts;
+    size_t units;
+    Tensor examples;
+    const uint8_t *mask;
+} Digest;
+
+/* Completes `out`, which holds the statistics. */
+void finish(const Digest *, const double *spread_points, Workspace *, Result *out);
 
 #endif

@@ -9,12 +9,14 @@
 /* Between a weight and its update stand its gradients. */
 #define MOST_BETWEEN 3
 
-/* The fields of `Task` in measurement.py. */
+/* The fields of `Task` in measurement.py, and how many a `Digest` has. */
 enum { ARRAY, UNIT_AXIS, MASK, MORE_ZEROS, FLAGS, MINUS, TASK_FIELDS };
+#define DIGEST_FIELDS 8
 
 typedef struct Job {
-    Py_buffer values, minus;
-    Tensor tensor;       /* Without values if the task is not for this kernel. */
+    Py_buffer values, minus, unit_counts, examples, mask;
+    Tensor tensor;       /* Without values if the task is not for this kernel, or is a digest. */
+    Digest digest;
     struct Job *partner; /* A change of this tensor, measured while each block is in the cache. */
     int is_partner;
     Result result;
@@ -27,16 +29,63 @@ typedef struct {
     Job *jobs;
 } Batch;
 
-static int open_floats(PyObject *array, Py_buffer *view) {
+/* `formats` holds the letters of the types that will do. */
+static int open_array(PyObject *array, Py_buffer *view, const char *formats, Py_ssize_t size) {
     if (PyObject_GetBuffer(array, view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) {
         PyErr_Clear();
         return 0;
     }
-    return view->len && !strcmp(view->format, "f") && (uintptr_t)view->buf % sizeof(float) == 0;
+    const int is_typed = strspn(view->format, formats) == 1 && view->itemsize == size;
+    return view->len && is_typed && (uintptr_t)view->buf % size == 0;
+}
+
+static int open_floats(PyObject *array, Py_buffer *view) {
+    return open_array(array, view, "f", sizeof(float));
+}
+
+/* Returns 0 at an error, like `open_job`. */
+static int open_digest(PyObject *task, Job *job) {
+    Row *row = &job->result.row;
+    PyObject *sample, *unit_counts, *examples, *mask;
+    long long count, nan, inf, zero, more_zeros, flags;
+    if (!PyArg_ParseTuple(task, "(LLLL)(dddd)OOOOLL", &count, &nan, &inf, &zero, &row->min,
+                          &row->max, &row->mean, &row->std, &sample, &unit_counts, &examples, &mask,
+                          &more_zeros, &flags))
+        return 0;
+    row->count = count, row->zero = zero, row->flags = flags;
+    const int is_single = (float)row->min == row->min && (float)row->max == row->max;
+    const int has_range = row->min <= row->max && isfinite(row->max - row->min);
+    if (nan || inf || more_zeros || !is_single || !has_range) return 1;
+    if (!open_floats(sample, &job->values)) return 1;
+
+    Digest digest = {job->values.buf, job->values.len / sizeof(float)};
+    if (digest.size > BIN_ALL_UP_TO) return 1;
+    if (examples != Py_None) {
+        const Py_buffer *view = &job->examples;
+        if (!open_floats(examples, &job->examples) || view->ndim != 2) return 1;
+        if (view->shape[1] > SPREAD_POSITIONS) return 1;
+        digest.examples = (Tensor){view->buf, NULL, view->len / sizeof(float), 0, 1, view->shape[0]};
+    }
+    if (mask != Py_None) {
+        if (!open_array(mask, &job->mask, "?", 1)) return 1;
+        if ((size_t)job->mask.len != digest.examples.count) return 1;
+        digest.mask = job->mask.buf;
+    }
+    if (unit_counts != Py_None) {
+        if (!open_array(unit_counts, &job->unit_counts, "lq", sizeof(int64_t))) return 1;
+        digest.unit_counts = job->unit_counts.buf;
+        digest.units = job->unit_counts.len / sizeof(int64_t) / 3;
+        if (!digest.units || digest.units > MOST_UNITS || count / digest.units > INT32_MAX) return 1;
+        if (!(job->result.shares = PyMem_Malloc(3 * digest.units))) return PyErr_NoMemory(), 0;
+    }
+    job->digest = digest;
+    return 1;
 }
 
 /* Returns 0 at an error. */
 static int open_job(PyObject *task, Job *job) {
+    if (PyTuple_Check(task) && PyTuple_GET_SIZE(task) == DIGEST_FIELDS)
+        return open_digest(task, job);
     if (!PyTuple_Check(task) || PyTuple_GET_SIZE(task) != TASK_FIELDS)
         return PyErr_SetString(PyExc_TypeError, "the kernel was compiled for other tasks"), 0;
     PyObject *axis = PyTuple_GET_ITEM(task, UNIT_AXIS), *minus = PyTuple_GET_ITEM(task, MINUS);
@@ -103,8 +152,7 @@ static void run_job(Job *first, const Batch *batch, Workspace *space) {
         const float *binned = end_scan(scans + at);
         result->row.units = (int64_t)tensor->units;
         if (tensor->units) unit_shares(tensor, &result->row, space->unit_counts, result->shares);
-        result->row.example_spread =
-            tensor->examples > 1 ? example_spread(tensor, batch->spread_points.buf) : NAN;
+        result->row.example_spread = example_spread(tensor, NULL, batch->spread_points.buf);
         bin(binned, tensor->count <= BIN_ALL_UP_TO ? tensor->count : SAMPLE_SIZE, space, result);
     }
 }
@@ -114,7 +162,7 @@ static Job *take_job(Batch *batch) {
     PyThread_acquire_lock(batch->lock, WAIT_LOCK);
     while (!job && batch->next < batch->count) {
         Job *next = batch->jobs + batch->next++;
-        job = next->tensor.values && !next->is_partner ? next : NULL;
+        job = (next->tensor.values && !next->is_partner) || next->digest.sample ? next : NULL;
     }
     PyThread_release_lock(batch->lock);
     return job;
@@ -123,8 +171,9 @@ static Job *take_job(Batch *batch) {
 static void close_batch(PyObject *capsule) {
     Batch *batch = PyCapsule_GetPointer(capsule, CAPSULE);
     for (Job *job = batch->jobs; job < batch->jobs + batch->count; job++) {
-        PyBuffer_Release(&job->values);
-        PyBuffer_Release(&job->minus);
+        Py_buffer *views[] = {&job->values, &job->minus, &job->unit_counts, &job->examples,
+                              &job->mask};
+        for (size_t at = 0; at < sizeof views / sizeof *views; at++) PyBuffer_Release(views[at]);
         PyMem_Free(job->result.shares);
     }
     PyBuffer_Release(&batch->points);
@@ -168,7 +217,9 @@ static PyObject *work(PyObject *Py_UNUSED(module), PyObject *capsule) {
     if (!space) return PyErr_NoMemory();
     PyThreadState *thread = PyEval_SaveThread();
     memset(space->slots, 0, sizeof space->slots);
-    for (Job *job; (job = take_job(batch));) run_job(job, batch, space);
+    for (Job *job; (job = take_job(batch));)
+        if (job->digest.sample) finish(&job->digest, batch->spread_points.buf, space, &job->result);
+        else run_job(job, batch, space);
     PyEval_RestoreThread(thread);
     PyMem_Free(space);
     Py_RETURN_NONE;

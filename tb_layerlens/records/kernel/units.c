@@ -23,16 +23,18 @@ VECTORISED void count_near_ends(const Tensor *tensor, uint32_t *restrict high,
             }
 }
 
-VECTORISED void shares_of(const Tensor *tensor, const Row *row, uint32_t *counts, uint8_t *shares) {
-    const size_t units = tensor->units;
-    const uint32_t rows = (uint32_t)(tensor->count / units);
-    const double peak = GREATER(-row->min, row->max);
-    uint32_t *high = counts + units, *low = high + units;
+static int is_bounded(const Row *row) { return GREATER(-row->min, row->max) <= 1; }
 
-    for (size_t unit = 0; unit < units; unit++) counts[unit] = rows - counts[unit];
-    memset(high, 0, 2 * units * sizeof *counts);
-    if (peak <= 1 && (peak > NEAR_ONE || row->min >= 0)) count_near_ends(tensor, high, low);
-    if (row->min < 0) memset(low, 0, units * sizeof *counts);
+static int saturates(const Row *row) {
+    return is_bounded(row) && GREATER(-row->min, row->max) > NEAR_ONE;
+}
+
+static int is_share(const Row *row) { return is_bounded(row) && row->min >= 0; }
+
+VECTORISED void shares_of(size_t units, const Row *row, uint32_t *counts, uint8_t *shares) {
+    const uint32_t rows = (uint32_t)((size_t)row->count / units);
+    if (!saturates(row)) memset(counts + units, 0, units * sizeof *counts);
+    if (!is_share(row)) memset(counts + 2 * units, 0, units * sizeof *counts);
 
     const double scale = (double)ALL_VALUES / rows;
     for (size_t at = 0; at < 3 * units; at++) {
@@ -67,10 +69,45 @@ VECTORISED double spread_of(const Tensor *tensor, const double *points) {
     return sqrt(GREATER(deviations, 0) / (rows * positions));
 }
 
-void unit_shares(const Tensor *tensor, const Row *row, uint32_t *counts, uint8_t *shares) {
-    shares_of(tensor, row, counts, shares);
+/* Over the positions that at least two examples have. */
+VECTORISED double masked_spread_of(const Tensor *tensor, const uint8_t *mask) {
+    const size_t width = tensor->count / tensor->examples;
+    double means[SPREAD_POSITIONS] = {0}, kept[SPREAD_POSITIONS] = {0};
+    double squares[SPREAD_POSITIONS] = {0}, deviations = 0, count = 0;
+
+    for (size_t start = 0; start < tensor->count; start += width)
+        for (size_t at = 0; at < width; at++) {
+            const double value = tensor->values[start + at];
+            means[at] += mask[start + at] ? value : 0;
+            kept[at] += mask[start + at];
+        }
+    for (size_t at = 0; at < width; at++) means[at] /= GREATER(kept[at], 1);
+    for (size_t start = 0; start < tensor->count; start += width)
+        for (size_t at = 0; at < width; at++) {
+            const double distance = tensor->values[start + at] - means[at];
+            squares[at] += mask[start + at] ? distance * distance : 0;
+        }
+    for (size_t at = 0; at < width; at++) {
+        deviations += squares[at];
+        count += kept[at] > 1 ? kept[at] : 0;
+    }
+    return count ? sqrt(deviations / count) : NAN;
 }
 
-double example_spread(const Tensor *tensor, const double *points) {
-    return spread_of(tensor, points);
+void unit_shares(const Tensor *tensor, const Row *row, uint32_t *counts, uint8_t *shares) {
+    const size_t units = tensor->units;
+    const uint32_t rows = (uint32_t)(tensor->count / units);
+    for (size_t unit = 0; unit < units; unit++) counts[unit] = rows - counts[unit];
+    memset(counts + units, 0, 2 * units * sizeof *counts);
+    if (saturates(row) || is_share(row)) count_near_ends(tensor, counts + units, counts + 2 * units);
+    shares_of(units, row, counts, shares);
+}
+
+void shares_of_counts(size_t units, const Row *row, uint32_t *counts, uint8_t *shares) {
+    shares_of(units, row, counts, shares);
+}
+
+double example_spread(const Tensor *tensor, const uint8_t *mask, const double *points) {
+    if (tensor->examples < 2) return NAN;
+    return mask ? masked_spread_of(tensor, mask) : spread_of(tensor, points);
 }

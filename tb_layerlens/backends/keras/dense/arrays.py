@@ -1,5 +1,6 @@
 """The part of `Arrays` that Keras' own ops can do."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from tb_layerlens.capture.protocols import TensorType
 
 class DenseArrays:
     def describe(self, tensor: Any) -> TensorType:
-        return TensorType(tuple(tensor.shape), dtype_of(tensor), is_real(tensor))
+        return TensorType(tuple(tensor.shape), *_about(tensor.dtype))
 
     def is_finite(self, tensor: Any, may_be_infinite: bool) -> Any:
         ops = keras_ops()
@@ -21,8 +22,14 @@ class DenseArrays:
 
 
 def dtype_of(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    return _about(tensor.dtype)[0]
 
 
 def is_real(tensor: Any) -> bool:
-    return dtype_of(tensor).startswith(("float", "bfloat", "int", "uint", "bool"))
+    return _about(tensor.dtype)[1]
+
+
+@functools.cache  # NumPy takes long to name a type.
+def _about(dtype: Any) -> tuple[str, bool]:
+    name = str(dtype).removeprefix("torch.")
+    return name, name.startswith(("float", "bfloat", "int", "uint", "bool"))

@@ -166,7 +166,7 @@ class DenseObserver(ABC):
     def _number_now(self, value: Any) -> Any:
         """On a device a copy, which is read later without a wait of its own."""
         is_on_device = self.arrays.has_devices and self.arrays.device_of(value)
-        return self.arrays.copy(value) if is_on_device else self.total(value)
+        return self.arrays.copies([value])[0] if is_on_device else self.total(value)
 
     def _make_room(self, observed: ObservedStep) -> None:
         """After the device has run out of memory."""

@@ -1,9 +1,13 @@
 """The tensors that leave a step, each in a slot that the outline points to."""
 
+from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
+
 from tb_layerlens.backends.keras.sightings import Settings
-from tb_layerlens.capture.device.placement import is_small, sampled_examples
+from tb_layerlens.capture.device.placement import is_small, sampled_examples, size_of
 from tb_layerlens.capture.observed import Slot, Tensor
 from tb_layerlens.capture.protocols import Arrays
 from tb_layerlens.records.measurement import Flag
@@ -18,7 +22,9 @@ class DenseSlots:
         self._slots: dict[int, Slot] = {}
         self._arrays = arrays
         self._on_device = settings.on_device and arrays.has_devices
-        self._examples = settings.examples
+        self._examples = 0 if settings.is_validation else settings.examples
+        self._room: dict[Hashable, int] = defaultdict(lambda: settings.snapshot_bytes)
+        """For examples, on each device. Once they take more, no snapshot will hold them."""
         self._reduced: dict[tuple[int, int | None, int], tuple[Any, Any, Slot, Slot]] = {}
         """A layer that holds others often gives out their tensor, which is measured once."""
 
@@ -58,10 +64,18 @@ class DenseSlots:
         if not self.reduces(values):
             return Tensor(self.add(values), dtype, flags, None if mask is None else self.add(mask))
         if (key := (id(values), unit_axis, id(mask))) not in self._reduced:
-            first = self.add(self.first_rows(values, self._examples) if shape else values)
+            first = self.add(self._first_examples(values) if shape else values)
             self._reduced[key] = values, mask, self.summary(values, unit_axis, mask), first
         summary, first = self._reduced[key][2:]
         return Tensor(summary, dtype, flags, examples=first)
+
+    def _first_examples(self, values: Any) -> Any:
+        device = self._arrays.device_of(values)
+        first = self.first_rows(values, self._examples if self._room[device] > 0 else 0)
+        (batch, *others), dtype, _ = self._arrays.describe(values)
+        rows = min(self._examples, batch or 1)  # It may be left open.
+        self._room[device] -= size_of([rows, *others]) * np.dtype(dtype).itemsize
+        return first
 
 
 def covering(mask: Any, tensor: Any) -> Any:

@@ -131,7 +131,8 @@ class TwinRunner:
         # One trace serves all variables of a shape that are passed to it, but an outline names one.
         variables = tuple(private.tensor_id(one) for one in call.inputs if one.dtype == tf.resource)
         settings = self._settings
-        options = (settings.layers, settings.examples, settings.on_device, settings.traces_nan)
+        examples = settings.examples, settings.snapshot_bytes if settings.on_device else None
+        options = (settings.layers, examples, settings.on_device, settings.traces_nan)
         return (id(settings.names.model), variables, options)
 
 
