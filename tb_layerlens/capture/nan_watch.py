@@ -1,12 +1,12 @@
 """The watch for the first NaN or infinity, which replays recent steps to find its origin."""
 
 import math
+from collections import defaultdict
 from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 
-from tb_layerlens.capture.device.transfer import Transfer
 from tb_layerlens.capture.observed import Input, ObservedStep
 from tb_layerlens.capture.recent_steps import RecentSteps
 from tb_layerlens.capture.recorder import Recorder
@@ -200,15 +200,15 @@ class NanWatch:
             self._harmless.inputs.update(one.name for one in self._bad_inputs(observed))
 
     def _weights_are_finite(self) -> bool:
-        arrays, checks = self._recorder.arrays, []
-        for weight in self._recorder.weights.values():
-            if "float" in arrays.describe(weight.variable).dtype:
-                (value,) = arrays.read([weight.variable], copy=False)
-                may_be_infinite = (Key(weight.name, names.WEIGHT), "Inf") in self._harmless.tensors
-                checks.append(arrays.is_finite(value, may_be_infinite))
-        transfer = Transfer(arrays)
-        transfer.fetch(checks if arrays.has_devices else ())
-        return all(map(transfer.array, checks))
+        arrays, groups = self._recorder.arrays, defaultdict(list)
+        weights = self._recorder.weights.values()
+        floats = [one for one in weights if "float" in arrays.describe(one.variable).dtype]
+        values = arrays.read([one.variable for one in floats], copy=False)
+        for weight, value in zip(floats, values, strict=True):
+            may_be_infinite = (Key(weight.name, names.WEIGHT), "Inf") in self._harmless.tensors
+            groups[arrays.has_devices and arrays.device_of(value), may_be_infinite].append(value)
+        checks = [arrays.all_finite(own, may) for (_, may), own in groups.items()]
+        return all(map(arrays.to_numpy, checks))
 
 
 def _non_finite(stats: Stats) -> list[str]:

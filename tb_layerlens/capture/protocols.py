@@ -47,8 +47,8 @@ class Arrays(Protocol):
 
     def to_numpy(self, tensor: Any) -> Array: ...
 
-    def is_finite(self, tensor: Any, may_be_infinite: bool) -> Any:
-        """A boolean tensor: whether it holds no NaN and, unless it may, no infinity."""
+    def all_finite(self, tensors: Sequence[Any], may_be_infinite: bool) -> Any:
+        """A boolean: whether these, of one device, hold no NaN and, unless they may, no Inf."""
 
     def add_up(self, tensors: Sequence[Any], rows: Sequence[Any], divisor: Any) -> Any:
         """The sum, over `divisor` unless that is None. With `rows`, one sum for each row named."""

@@ -1,9 +1,14 @@
 """How much a `History` may keep."""
 
+import math
+
+from tb_layerlens.capture.protocols import Memory
+
 MAX_BATCH_BYTES = 256 * 2**20
 MAX_STATE_BYTES = 2 * 2**30
 _LARGE_STATE_BYTES = 256 * 2**20
 _FEWEST_STEPS_FOR_LARGE_STATE = 8
+_SHARE_OF_FREE_MEMORY = 1 / 8
 
 
 def state_obstacle(state_bytes: int) -> str:
@@ -18,6 +23,14 @@ def batch_obstacle(batch_bytes: int, state_bytes: int) -> str:
     if batch_bytes * fewest > MAX_BATCH_BYTES:
         return f"too few batches fit into the {MAX_BATCH_BYTES // 2**20} MiB kept for a replay"
     return ""
+
+
+def may_stay_on_device(state_bytes: int, memory: Memory) -> bool:
+    """For the copy of the variables, once a step has shown what the training needs.
+
+    Bringing it to the host keeps a GPU waiting for as long as several steps take.
+    """
+    return state_bytes <= (memory.limit - memory.peak) * _SHARE_OF_FREE_MEMORY < math.inf
 
 
 def is_full(kept_bytes: int, batch_bytes: int) -> bool:

@@ -153,7 +153,7 @@ class Session:
                 observed.read_numbers(self._recorder.arrays.to_numpy)
             self._lose_step(training, step, failure)
         self._catch_up(training)
-        if observed.fetch and not self.is_due and self._watch.can_wait(training.step):
+        if observed.fetch and self._watch.can_wait(training.step):
             self._late = step, training.step, observed
         else:
             self._follow(training, step, training.step, observed, record)

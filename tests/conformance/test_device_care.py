@@ -9,10 +9,13 @@ import pytest
 
 import tb_layerlens as ll
 from tb_layerlens.capture import replay_limits
+from tb_layerlens.capture.continuity import Training
 from tb_layerlens.capture.device import keeping, placement
+from tb_layerlens.capture.protocols import Memory
 from tb_layerlens.capture.recent_steps import RecentSteps
 from tb_layerlens.capture.session import Session
 from tb_layerlens.records import format
+from tb_layerlens.records.origin import Origin
 from tests.conformance.autodiff import BACKEND
 from tests.conformance.oracle import (
     ROUNDING,
@@ -94,6 +97,20 @@ def test_a_step_is_queued_before_the_last_ones_loss_and_scale_are_read(tmp_path,
         assert not {losses[step], skips[step][1]} & {*waited_for[step]}
 
 
+def test_so_is_a_logged_step(tmp_path, monkeypatch):
+    run_so_far, follow = {}, Training.follow
+
+    def noted(training, step, *args):
+        run_so_far[step] = training.step
+        follow(training, step, *args)
+
+    monkeypatch.setattr(Training, "follow", noted)
+    Case(**SIZE).train(lens(tmp_path, every=3))
+    assert ll.read(tmp_path).steps == [0, 3, 6]
+    assert list(run_so_far) == list(range(8))
+    assert (run_so_far[2], run_so_far[5]) == (4, 7)
+
+
 @not_on_torch
 def test_so_is_an_execution_of_several_steps(tmp_path, waited_for):
     case = Case(**SIZE, compile={"steps_per_execution": 2})
@@ -171,21 +188,80 @@ def test_without_room_for_a_replay_a_nan_gets_a_range_of_steps(tmp_path, monkeyp
     assert "no room for a replay" in str(ll.diagnose(tmp_path)[0])
 
 
+def on_copying_the_variables_to_the_host(monkeypatch, note):
+    if BACKEND == "torch":
+        from tb_layerlens.backends.torch import history as owner
+
+        name, is_for_the_host = "copies", lambda _, to=None: to
+    elif BACKEND == "jax":
+        from tb_layerlens.backends.jax import history as owner
+
+        name, is_for_the_host = "_on_host", lambda _: True
+    else:
+        from tb_layerlens.backends.tensorflow.replay import state as owner
+
+        name, is_for_the_host = "_on_host", lambda _: True
+    original = getattr(owner, name)
+
+    def copy(*args):
+        if is_for_the_host(*args):
+            note()
+        return original(*args)
+
+    monkeypatch.setattr(owner, name, copy)
+
+
+@pytest.mark.parametrize(
+    ("memory", "copied_at"),
+    [(Memory(10**6, 10**9), {0}), (Memory(10**6, 10**6 + 1_000), {0, 3}), (Memory(), {0, 3})],
+    ids=["room", "little room", "unknown"],
+)
+def test_the_watch_leaves_its_variables_on_a_device_with_room(
+    tmp_path, monkeypatch, waited_for, memory, copied_at
+):
+    class Overflowing(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch == 4:
+                self.model.optimizer.learning_rate = float("nan")
+
+    steps = set()
+    on_copying_the_variables_to_the_host(monkeypatch, lambda: steps.add(max(waited_for)))
+    monkeypatch.setattr(ARRAYS, "memory", lambda _: memory)
+    monkeypatch.setattr(
+        replay_limits, "MAX_BATCH_BYTES", (SIZE["x"].nbytes + SIZE["y"].nbytes) / 2.4
+    )
+    Case(**SIZE).train(lens(tmp_path, every=100), Overflowing())
+    assert steps - {5} == copied_at  # The replay keeps what it has to put back.
+    (found,) = documents(tmp_path, format.ORIGIN, Origin).values()
+    assert (found.stage, found.first_step, found.last_step) == ("update", 4, 4)
+    # The replay came to the same weights before that step.
+    before = Case(**SIZE | {"x": SIZE["x"][:24], "y": SIZE["y"][:24]}).train().get_weights()[0]
+    np.testing.assert_allclose(ll.read(tmp_path).tensor("hidden/kernel", "weight", 4), before, 1e-5)
+
+
+@pytest.mark.parametrize("value", [1.0, np.inf, np.nan])
+@pytest.mark.parametrize("is_forced", ["", "1"], ids=["host", "device"])
+def test_weights_are_checked_together(monkeypatch, value, is_forced):
+    monkeypatch.setenv(placement.FORCE, is_forced)
+    arrays = ARRAYS(None) if BACKEND == "jax" else ARRAYS()
+    values = [np.full((3, 5), 3e38, "f"), np.zeros(0, "f"), np.float16([-2, value]), np.float32(0)]
+    tensors = list(map(keras.ops.convert_to_tensor, values))
+    assert bool(arrays.all_finite(tensors, False)) == np.isfinite(value)
+    assert bool(arrays.all_finite(tensors, True)) != np.isnan(value)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="The others tell it openly.")
+def test_the_limit_of_a_devices_memory_is_known():
+    from tensorflow.python.client.device_lib import list_local_devices
+
+    from tb_layerlens.backends.tensorflow.private import memory_limits
+
+    assert set(memory_limits("CPU")) == {list_local_devices()[0].memory_limit}
+
+
 @pytest.mark.parametrize("options", [{}, {"trace_nan": False}], ids=["watch", "no watch"])
 def test_variables_over_the_cap_are_not_copied_at_the_first_step(tmp_path, monkeypatch, options):
-    def refuse(*_):
-        raise AssertionError("The variables were copied.")
-
-    if BACKEND == "torch":
-        from tb_layerlens.backends.torch import history, state
-
-        def copies(tensors, to=None):
-            return refuse() if to else state.copies(tensors)
-
-        monkeypatch.setattr(history, "copies", copies)
-    else:
-        copying = {"jax": "jax.history", "tensorflow": "tensorflow.replay.state"}[BACKEND]
-        monkeypatch.setattr(f"tb_layerlens.backends.{copying}._on_host", refuse)
+    on_copying_the_variables_to_the_host(monkeypatch, lambda: pytest.fail("They were copied."))
     monkeypatch.setattr(replay_limits, "MAX_STATE_BYTES", X[:4].nbytes)
     Case(**SIZE).train(lens(tmp_path, **options))
     assert ll.read(tmp_path).stats("hidden", "activation", 0).count == 6 * 5

@@ -94,14 +94,14 @@ class NumpyArrays:
     def read(self, variables, copy=True):
         return [variable.value for variable in variables]
 
-    def copy(self, tensor):
-        return tensor
+    def copies(self, tensors):
+        return list(tensors)
 
     def to_numpy(self, tensor):
         return np.asarray(tensor)
 
-    def is_finite(self, tensor, may_be_infinite):
-        return not (np.isnan(tensor) if may_be_infinite else ~np.isfinite(tensor)).any()
+    def all_finite(self, tensors, may_be_infinite):
+        return not any((np.isnan(x) if may_be_infinite else ~np.isfinite(x)).any() for x in tensors)
 
 
 class NumpyTree:

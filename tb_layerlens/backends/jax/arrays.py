@@ -43,6 +43,9 @@ class JaxArrays(DenseArrays):
     def to_numpy(self, tensor: Any) -> Array:
         return np.asarray(tensor)
 
+    def all_finite(self, tensors: Sequence[Any], may_be_infinite: bool) -> Any:
+        return _all_finite(list(tensors), may_be_infinite)
+
     def device_of(self, tensor: Any) -> Hashable:
         """Shards on several CPUs count as on a device, so that they are not gathered either."""
         if isinstance(tensor, jax.core.Tracer):
@@ -84,6 +87,12 @@ def free_bytes(array: Any) -> int | None:
     stats = (device.memory_stats() or {} for device in array.sharding.addressable_devices)
     free = (one["bytes_limit"] - one["bytes_in_use"] for one in stats if one.get("bytes_limit"))
     return min(free, default=None)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _all_finite(tensors: Sequence[Any], may_be_infinite: bool) -> Any:
+    checks = (~jnp.isnan(one) if may_be_infinite else jnp.isfinite(one) for one in tensors)
+    return jnp.stack([one.all() for one in checks]).all()
 
 
 @jax.jit

@@ -9,7 +9,7 @@ import numpy as np
 from tb_layerlens.backends.keras.dense.history import KeptSteps
 from tb_layerlens.capture import replay_limits
 from tb_layerlens.capture.observed import ObservedStep
-from tb_layerlens.capture.protocols import Steps
+from tb_layerlens.capture.protocols import Arrays, Steps
 
 
 class JaxHistory(KeptSteps):
@@ -18,10 +18,15 @@ class JaxHistory(KeptSteps):
     `observe` takes a state and a batch, and whether to log and thoroughly. It gives the new state.
     """
 
-    def __init__(self, observe: Callable[..., tuple[Any, ObservedStep]], done: Callable[[], None]):
-        super().__init__()
+    def __init__(
+        self,
+        arrays: Arrays,
+        observe: Callable[..., tuple[Any, ObservedStep]],
+        done: Callable[[], None],
+    ) -> None:
+        super().__init__(arrays)
         self._observe, self._done = observe, done
-        self._state_bytes = 0
+        self._state_bytes, self._is_on_device = 0, False
 
     def add(self, state: Any, data: Any, was_set_from_outside: bool) -> None:
         """Call it before the step runs. Python may have set numbers such as the learning rate."""
@@ -32,15 +37,18 @@ class JaxHistory(KeptSteps):
             arrays, self._tree = jax.tree.flatten(state)
             self._state_bytes = sum(one.nbytes for one in arrays)
             if not self.steps and self.has_room_for(size, self._state_bytes):
-                self.checkpoint = _on_host(arrays)
-            numbers = {at: np.array(one) for at, one in enumerate(arrays) if one.size == 1}
+                self._is_on_device = self.may_stay_on_device(self._state_bytes)
+                self.checkpoint = self._copies(arrays, self._is_on_device)
+            singles = {at: one for at, one in enumerate(arrays) if one.size == 1}
+            copies = self._copies(list(singles.values()), self._arrays.has_devices)
+            numbers = dict(zip(singles, copies, strict=True))
         if self.has_room_for(size, self._state_bytes):
             self.keep((data, numbers), size)
 
     def undoing(self, state: Any) -> Callable[[], Any] | None:
         """What gives back a state whose memory a step has taken. None if that breaks the cap."""
         arrays, tree = jax.tree.flatten(state)
-        if self.steps == 1:
+        if self.steps == 1 and not self._is_on_device:
             kept = self.checkpoint
         elif replay_limits.state_obstacle(sum(x.nbytes for x in arrays) * (1 + bool(self.steps))):
             return None
@@ -49,12 +57,11 @@ class JaxHistory(KeptSteps):
         return lambda: jax.tree.unflatten(tree, [_placed(*one) for one in kept])
 
     def replay(self, log_from: int, thoroughly: bool = False) -> Steps:
-        shardings = [sharding for _, sharding in self.checkpoint]
-        arrays = [_placed(array, sharding) for array, sharding in self.checkpoint]
+        arrays = [_placed(*one) for one in self.checkpoint]
         try:
             for index, (data, numbers) in enumerate(self.kept):
                 for at, number in numbers.items():
-                    arrays[at] = _placed(number, shardings[at])
+                    arrays[at] = _placed(*number)
                 state = jax.tree.unflatten(self._tree, arrays)
                 state, observed = self._observe(state, data, index >= log_from, thoroughly)
                 arrays = jax.tree.leaves(state)
@@ -62,8 +69,15 @@ class JaxHistory(KeptSteps):
         finally:
             self._done()
 
+    def _copies(self, arrays: Sequence[Any], on_device: bool) -> list[tuple[Any, Any]]:
+        if not on_device:
+            return _on_host(arrays)
+        return [(one, one.sharding) for one in self._arrays.copies(arrays)]
+
 
 def _on_host(arrays: Sequence[Any]) -> list[tuple[Any, Any]]:
+    for one in arrays:
+        one.copy_to_host_async()
     return [(np.array(one), one.sharding) for one in arrays]
 
 

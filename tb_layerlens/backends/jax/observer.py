@@ -31,7 +31,7 @@ class JaxObserver(DenseObserver):
     ) -> None:
         super().__init__(settings, JaxArrays(self.value_of))
         self._step, self._groups, self._is_jitted = step, groups, is_jitted
-        self._kept = JaxHistory(self._run_again, self._end_replay)
+        self._kept = JaxHistory(self.arrays, self._run_again, self._end_replay)
         self.history = self._kept
         if not is_jitted:
             self.history = NoHistory("the step runs Python code, which cannot be replayed")

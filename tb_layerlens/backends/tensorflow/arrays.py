@@ -36,12 +36,14 @@ class TensorFlowArrays:
     def to_numpy(self, tensor: Any) -> Array:
         return tensor if isinstance(tensor, np.ndarray) else private.view(tensor)
 
-    def is_finite(self, tensor: Any, may_be_infinite: bool) -> Any:
-        if may_be_infinite:
-            return ~tf.reduce_any(tf.math.is_nan(tensor))
-        if device_of(tensor):
-            return tf.reduce_all(tf.math.is_finite(tensor))
-        return np.asarray(np.isfinite(private.view(tensor)).all())
+    def all_finite(self, tensors: Sequence[Any], may_be_infinite: bool) -> Any:
+        if device_of(tensors[0]):
+            check = _finite_check(tuple(one.dtype for one in tensors), may_be_infinite)
+            with tf.device(tensors[0].device), private.off_the_tapes():
+                return check(*tensors)
+        arrays = map(private.view, tensors)
+        checks = (~np.isnan(one) if may_be_infinite else np.isfinite(one) for one in arrays)
+        return np.asarray(all(one.all() for one in checks))
 
     def add_up(self, tensors: Sequence[Any], rows: Sequence[Any], divisor: Any) -> Any:
         if rows:
@@ -61,7 +63,8 @@ class TensorFlowArrays:
     def memory(self) -> Memory:
         try:
             names = (one.name for one in tf.config.list_logical_devices("GPU"))
-            return Memory(max(tf.config.experimental.get_memory_info(one)["peak"] for one in names))
+            peak = max(tf.config.experimental.get_memory_info(one)["peak"] for one in names)
+            return Memory(peak, min(private.memory_limits("GPU")))
         except ValueError:
             return Memory()
 
@@ -91,6 +94,16 @@ def runs_on_device(inputs: Sequence[Any]) -> bool:
 @functools.cache
 def _has_accelerator() -> bool:
     return any(one.device_type != "CPU" for one in tf.config.list_logical_devices())
+
+
+@functools.lru_cache(maxsize=8)
+def _finite_check(dtypes: Sequence[Any], may_be_infinite: bool) -> Any:
+    def layerlens_all_finite(*tensors: Any) -> Any:
+        checks = (~tf.math.is_nan(x) if may_be_infinite else tf.math.is_finite(x) for x in tensors)
+        return tf.reduce_all(list(map(tf.reduce_all, checks)))
+
+    specs = [tf.TensorSpec(None, one) for one in dtypes]
+    return private.shared_function(layerlens_all_finite, specs)
 
 
 def _bytes(vector: Any) -> Any:

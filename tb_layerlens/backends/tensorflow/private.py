@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.distribute import collective_all_reduce_strategy, mirrored_run
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import (
@@ -172,6 +174,20 @@ def read_handles(handles: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
     return list(
         execute.execute(b"_ReadVariablesOp", len(handles), handles, attrs, context.context())
     )
+
+
+def memory_limits(device_type: str) -> list[int]:
+    """The bytes that TensorFlow may use on each device of a type."""
+    context.ensure_initialized()
+    devices = pywrap_tfe.TFE_ContextListDevices(context.context()._handle)
+    try:
+        return [
+            pywrap_tf_session.TF_DeviceListMemoryBytes(devices, at)
+            for at in range(pywrap_tfe.TF_DeviceListCount(devices))
+            if pywrap_tfe.TF_DeviceListType(devices, at) == device_type
+        ]
+    finally:
+        pywrap_tfe.TF_DeleteDeviceList(devices)
 
 
 def is_xla(function: Any) -> bool:

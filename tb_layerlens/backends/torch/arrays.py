@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -49,8 +50,11 @@ class TorchArrays(DenseArrays):
             return np.asarray(tensor.view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16))
         return np.asarray(tensor.numpy(force=True))
 
-    def is_finite(self, tensor: Any, may_be_infinite: bool) -> Any:
-        return (~tensor.isnan() if may_be_infinite else tensor.isfinite()).all()
+    def all_finite(self, tensors: Sequence[Any], may_be_infinite: bool) -> Any:
+        """Their greatest magnitude takes few launches, and no memory."""
+        wide = [one for one in tensors if one.numel() and one.itemsize > 1]  # float8 has no norm.
+        peak = torch.nn.utils.get_total_norm(wide, math.inf)
+        return ~peak.isnan() if may_be_infinite else peak.isfinite()
 
     def add_up(self, tensors: Sequence[Any], rows: Sequence[Any], divisor: Any) -> Any:
         """There is one tensor, which names no row twice."""

@@ -10,9 +10,15 @@ from tb_layerlens.backends.keras import facts, private
 from tb_layerlens.backends.keras.dense.history import KeptSteps
 from tb_layerlens.backends.keras.sightings import labelled
 from tb_layerlens.backends.keras.tree import layers_within, own_variables
-from tb_layerlens.backends.torch.state import copies, random_state, restore, set_random_state
+from tb_layerlens.backends.torch.state import (
+    copies,
+    random_state,
+    random_state_kept,
+    restore,
+    set_random_state,
+)
 from tb_layerlens.capture.observed import ObservedStep
-from tb_layerlens.capture.protocols import Steps
+from tb_layerlens.capture.protocols import Arrays, Steps
 from tb_layerlens.records.facts import LayerRole
 
 
@@ -23,8 +29,10 @@ class TorchHistory(KeptSteps):
     own in the model's layers, or trains with an optimizer that is not the model's.
     """
 
-    def __init__(self, model: Any, observe: Callable[[Any, bool, bool], ObservedStep]) -> None:
-        super().__init__()
+    def __init__(
+        self, model: Any, arrays: Arrays, observe: Callable[[Any, bool, bool], ObservedStep]
+    ) -> None:
+        super().__init__(arrays)
         self._model, self._observe = model, observe
         self._tensors: list[Any] = []
         self._numbers: list[Any] = []
@@ -55,19 +63,19 @@ class TorchHistory(KeptSteps):
             self.forbid("the step changes Python state, which a replay would change twice")
 
     def replay(self, log_from: int, thoroughly: bool = False) -> Steps:
-        now, generators = copies(self._tensors, "cpu"), random_state()
+        now = copies(self._tensors, "cpu")
         gradients = [(one, one.grad) for one in self._tensors if one.is_leaf]
         try:
             restore(self.checkpoint)
-            for index, (data, numbers, then) in enumerate(self.kept):
-                restore(numbers)
-                set_random_state(then)
-                for tensor, _ in gradients:
-                    tensor.grad = None
-                yield self._observe(data, index >= log_from, thoroughly)
+            with random_state_kept():
+                for index, (data, numbers, then) in enumerate(self.kept):
+                    restore(numbers)
+                    set_random_state(then)
+                    for tensor, _ in gradients:
+                        tensor.grad = None
+                    yield self._observe(data, index >= log_from, thoroughly)
         finally:
             restore(now)
-            set_random_state(generators)
             for tensor, gradient in gradients:
                 tensor.grad = gradient
 
@@ -84,7 +92,8 @@ class TorchHistory(KeptSteps):
         self._python_state = _python_state(self._own_code)
         self._state_bytes = sum(one.nbytes for one in self._tensors)
         if self.has_room_for(batch_size, self._state_bytes):
-            self.checkpoint = copies(self._tensors, "cpu")
+            stays = self.may_stay_on_device(self._state_bytes)
+            self.checkpoint = copies(self._tensors, None if stays else "cpu")
 
 
 def batch_bytes(data: Any) -> int:

@@ -40,7 +40,7 @@ class TorchObserver(DenseObserver):
     def __init__(self, settings: Settings, is_compiled: bool = False) -> None:
         super().__init__(settings, TorchArrays())
         self._is_compiled = is_compiled
-        self._kept = TorchHistory(settings.names.model, self._run_again)
+        self._kept = TorchHistory(settings.names.model, self.arrays, self._run_again)
         self.history = NoHistory(_COMPILED) if is_compiled else self._kept
         self._step: Callable[[Any], Any] = lambda _: None
         self._trainable: list[Any] | None = None

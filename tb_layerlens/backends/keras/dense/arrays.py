@@ -12,10 +12,6 @@ class DenseArrays:
     def describe(self, tensor: Any) -> TensorType:
         return TensorType(tuple(tensor.shape), *_about(tensor.dtype))
 
-    def is_finite(self, tensor: Any, may_be_infinite: bool) -> Any:
-        ops = keras_ops()
-        return ops.all(~ops.isnan(tensor) if may_be_infinite else ops.isfinite(tensor))
-
     def add_up(self, tensors: Sequence[Any], rows: Sequence[Any], divisor: Any) -> Any:
         (whole,) = tensors
         return whole if divisor is None else keras_ops().cast(whole, "float32") / divisor

@@ -3,11 +3,12 @@
 from typing import Any
 
 from tb_layerlens.capture import replay_limits
+from tb_layerlens.capture.protocols import Arrays
 
 
 class KeptSteps:
-    def __init__(self) -> None:
-        self._lasting_obstacle = ""
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays, self._lasting_obstacle, self._has_seen_a_step = arrays, "", False
         self.give_up("the watch is off")
 
     def restart(self) -> None:
@@ -25,8 +26,13 @@ class KeptSteps:
 
     def keep(self, step: Any, size: int) -> None:
         self.kept.append(step)
+        self._has_seen_a_step = True
         self.steps, self._bytes = self.steps + 1, self._bytes + size
         self.is_full = replay_limits.is_full(self._bytes, size)
+
+    def may_stay_on_device(self, state_bytes: int) -> bool:
+        is_known = self._has_seen_a_step and self._arrays.has_devices
+        return is_known and replay_limits.may_stay_on_device(state_bytes, self._arrays.memory())
 
     def has_room_for(self, batch_bytes: int, state_bytes: int) -> bool:
         """Gives up if not."""

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tb_layerlens.backends.tensorflow import arrays, private
+from tb_layerlens.backends.tensorflow.arrays import ARRAYS
 from tb_layerlens.backends.tensorflow.replay import state
 from tb_layerlens.backends.tensorflow.replay.state import Handle, State
 from tb_layerlens.backends.tensorflow.tracing.traces import Trace
@@ -45,7 +46,7 @@ class TracedHistory:
     """The `History` of a traced step. `observe` runs one call again: logged, and thoroughly."""
 
     def __init__(self, observe: Callable[[Invocation, bool, bool], ObservedStep]) -> None:
-        self.metrics_were_reset = self.is_short_of_memory = False
+        self.metrics_were_reset = self.is_short_of_memory = self._has_seen_a_step = False
         self._observe = observe
         self._variables: dict[Trace, _Variables | str] = {}
         self.give_up("the watch is off")
@@ -56,13 +57,14 @@ class TracedHistory:
     def give_up(self, obstacle: str) -> None:
         self.obstacle, self.is_full, self.steps, self._bytes = obstacle, False, 0, 0
         self._checkpoint: State = []
+        self._is_on_device = False
         self._calls: list[tuple[Invocation, State]] = []
         """Each with the single numbers that Python may have set before it, such as the rate."""
         self._saved: set[Trace] = set()
 
     @property
     def holds_device_memory(self) -> bool:
-        return any(_is_on_a_device(call) for call, _ in self._calls[:-1])
+        return self._is_on_device or any(_is_on_a_device(call) for call, _ in self._calls[:-1])
 
     def make_room(self) -> None:
         """From now on it keeps no batch that lies on a device."""
@@ -86,7 +88,12 @@ class TracedHistory:
         if call.trace not in self._saved:
             self._saved.add(call.trace)
             known = {id(handle.resource) for handle, _ in self._checkpoint}
-            self._checkpoint += state.save(h for h in variables.all if id(h.resource) not in known)
+            stays = self._may_stay_on_device(variables.state_bytes)
+            self._checkpoint += state.save(
+                (one for one in variables.all if id(one.resource) not in known), stays
+            )
+            self._is_on_device |= stays
+            self._has_seen_a_step = True
         patched = variables.scalars if self.metrics_were_reset else variables.settings
         self._calls.append((call, [(one, one.read()) for one in patched]))
         self.metrics_were_reset, self.steps, self._bytes = False, self.steps + 1, self._bytes + size
@@ -95,7 +102,7 @@ class TracedHistory:
 
     def state_before(self, call: Invocation) -> State | None:
         """What undoes a call that is about to run. None if that would break the cap."""
-        if len(self._calls) == 1 and self._calls[0][0] is call:
+        if len(self._calls) == 1 and self._calls[0][0] is call and not self._is_on_device:
             return self._checkpoint
         handles = state.handles_among([*call.inputs, *call.captures])
         kept = sum(private.size_in_bytes(value) for _, value in self._checkpoint)
@@ -117,6 +124,11 @@ class TracedHistory:
                 yield self._observe(call, index >= log_from, thoroughly)
         finally:
             state.restore(now)
+
+    def _may_stay_on_device(self, state_bytes: int) -> bool:
+        if not (self._has_seen_a_step and ARRAYS.has_devices) or self.is_short_of_memory:
+            return False
+        return replay_limits.may_stay_on_device(state_bytes, ARRAYS.memory())
 
 
 def _is_on_a_device(call: Invocation) -> bool:

@@ -24,10 +24,10 @@ def handles_among(tensors: Iterable[Any]) -> list[Handle]:
     return [Handle(one, dtype) for one in resources if (dtype := private.variable_dtype(one))]
 
 
-def save(handles: Iterable[Handle]) -> State:
-    """On a CPU nothing is copied until a variable is assigned; accelerators' go to the host."""
+def save(handles: Iterable[Handle], on_device: bool = False) -> State:
+    """Where the values stay, nothing is copied until a variable is assigned."""
     values = ((handle, handle.read()) for handle in handles)
-    if not arrays.ARRAYS.has_devices:
+    if on_device or not arrays.ARRAYS.has_devices:
         return list(values)
     return [(handle, _on_host(one) if arrays.device_of(one) else one) for handle, one in values]
 

@@ -108,13 +108,10 @@ def undone(tree: ModuleTree, listener: ModuleListener) -> Iterator[None]:
     lists = [(one, list(one)) for one in values if type(one) is list]
     generators = [(one, one.get_state()) for one in values if isinstance(one, torch.Generator)]
     buffers = state.copies(one for module in modules for one in module.buffers(recurse=False))
-    torch_random, python_random, numpy_random = (
-        state.random_state(),
-        random.getstate(),
-        np.random.get_state(),
-    )
+    python_random, numpy_random = random.getstate(), np.random.get_state()
     try:
         with (
+            state.random_state_kept(),
             interception.alone(_Hearing(tree, listener)),
             torch.compiler.set_stance("force_eager"),
             torch.inference_mode(False),
@@ -131,6 +128,5 @@ def undone(tree: ModuleTree, listener: ModuleListener) -> Iterator[None]:
         for one, earlier_state in generators:
             one.set_state(earlier_state)
         state.restore(buffers)
-        state.set_random_state(torch_random)
         random.setstate(python_random)
         np.random.set_state(numpy_random)
