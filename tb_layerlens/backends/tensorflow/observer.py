@@ -15,7 +15,7 @@ from tb_layerlens.backends.keras.returned import numbers_in
 from tb_layerlens.backends.keras.sightings import SeenLoss, Settings
 from tb_layerlens.backends.keras.tree import KerasTree
 from tb_layerlens.backends.tensorflow import arrays, private
-from tb_layerlens.backends.tensorflow.arrays import ARRAYS, read_number
+from tb_layerlens.backends.tensorflow.arrays import ARRAYS, TensorFlowArrays, read_number
 from tb_layerlens.backends.tensorflow.losses import NumberReader, Terms, read_losses
 from tb_layerlens.backends.tensorflow.replay.history import TracedHistory
 from tb_layerlens.backends.tensorflow.tracing import traces, twins
@@ -53,8 +53,13 @@ class TensorFlowObserver:
     """
 
     def __init__(
-        self, settings: Settings, is_traced: bool, name_batch: Callable[[Any, Any], Batch]
+        self,
+        settings: Settings,
+        is_traced: bool,
+        has_xla: bool,
+        name_batch: Callable[[Any, Any], Batch],
     ) -> None:
+        self.arrays = TensorFlowArrays(has_xla)
         self._traced_history = TracedHistory(self._run_again)
         self.history: History = self._traced_history
         if not is_traced:
@@ -98,7 +103,9 @@ class TensorFlowObserver:
         if logged:
             known = self._known if self._is_traced else KnownVariables(self._known.left_out)
             with private.off_the_tapes():
-                self._before = ValuesBefore(known, snapshot, not self._settings.is_validation)
+                self._before = ValuesBefore(
+                    self.arrays, known, snapshot, not self._settings.is_validation
+                )
             self._before.keep(self._settings.names.model)
         run: Any = twins.run_nested if self._settings.is_probe else self._intercept
         self._sightings = GraphSightings(
@@ -250,7 +257,7 @@ class TensorFlowObserver:
             settings = replace(settings, layers=None, traces_nan=True)
         twin = TwinRunner(settings, lambda _: None).twin_of(call) if logged else None
         if twin:
-            before = ValuesBefore(KnownVariables())
+            before = ValuesBefore(self.arrays, KnownVariables())
             for thing in (settings.names.model, twin.outlined, *twin.outlined.optimizers):
                 before.keep(thing)
             result, tensors = twin.run(call)
@@ -366,13 +373,14 @@ def recorder_for(
     options: Options,
     is_traced: bool,
     name_batch: Callable[[Any, Any], Batch],
+    has_xla: bool = False,
     **how: bool,
 ) -> tuple[Recorder, TensorFlowObserver]:
     """`how` has further fields of `Settings`."""
     on_device = ARRAYS.has_devices and not how.get("is_probe")
     settings = Settings.of(options, names, DIALECT, on_device, **how)
-    observer = TensorFlowObserver(settings, is_traced, name_batch)
-    return Recorder(names, ARRAYS, observer, options), observer
+    observer = TensorFlowObserver(settings, is_traced, has_xla, name_batch)
+    return Recorder(names, observer.arrays, observer, options), observer
 
 
 def names_of(model: Any) -> Names:

@@ -10,10 +10,11 @@ import tensorflow as tf
 from tb_layerlens.backends.keras import private as keras_private
 from tb_layerlens.backends.keras.tree import layers_within, own_variables
 from tb_layerlens.backends.tensorflow import private
-from tb_layerlens.backends.tensorflow.arrays import ARRAYS, read, read_number
+from tb_layerlens.backends.tensorflow.arrays import read, read_number
 from tb_layerlens.backends.tensorflow.tracing.sightings import Outlined
 from tb_layerlens.capture.device.keeping import WeightKeeper
 from tb_layerlens.capture.observed import Call, Loss
+from tb_layerlens.capture.protocols import Arrays
 
 
 @dataclass
@@ -33,12 +34,12 @@ class ValuesBefore:
     """
 
     def __init__(
-        self, known: KnownVariables, snapshot: bool = True, is_wanted: bool = True
+        self, arrays: Arrays, known: KnownVariables, snapshot: bool = True, is_wanted: bool = True
     ) -> None:
         self.weights: dict[int, Any] = {}
         self.counts: dict[Hashable, Any] = {}
         self.learning_rate: Any = None
-        self.keeper = WeightKeeper(ARRAYS, snapshot)
+        self.keeper = WeightKeeper(arrays, snapshot)
         self._known, self._is_wanted = known, is_wanted
         self._read(known.variables)
 
