@@ -6,7 +6,7 @@ It uses a GPU if there is one, and else forces the path on the CPU. Each framewo
 of its own, and one that is not installed is left out. `--models` alone leaves only the kernel.
 Steps are timed only on a GPU, since a CPU's times say nothing about one.
 
-With `--h100`, JAX's kernel and steps are compiled for that GPU instead, and not run.
+With `--h100`, JAX's kernel and steps and PyTorch's kernel are compiled for that GPU, and not run.
 """
 
 import argparse
@@ -31,12 +31,18 @@ def main() -> None:
     parser.add_argument("--times", action="store_true", help="time the steps even on a CPU")
     parser.add_argument("--h100", action="store_true", help="only compile, which takes no GPU")
     given = parser.parse_args()
+    frameworks = list(filter(importlib.util.find_spec, given.frameworks))
     if given.h100:
-        runs = [] if given.no_kernel else [["benchmarks.accelerator_kernel"]]
-        runs += [["benchmarks.accelerator_xla", name, str(given.batch)] for name in given.models]
-        run_each([[*one, "--h100"] for one in runs], h100.environment())
+        kernel = [] if given.no_kernel else [["benchmarks.accelerator_kernel", "--h100"]]
+        steps = [
+            ["benchmarks.accelerator_xla", x, str(given.batch), "--h100"] for x in given.models
+        ]
+        if "jax" in frameworks:
+            run_each([*kernel, *steps], h100.environment())
+        if "torch" in frameworks:
+            run_each(kernel, os.environ | {"KERAS_BACKEND": "torch"})
         return
-    for framework in filter(importlib.util.find_spec, given.frameworks):
+    for framework in frameworks:
         env = os.environ | {"KERAS_BACKEND": framework, "TF_CPP_MIN_LOG_LEVEL": "2"}
         runs = [] if given.no_kernel else [["benchmarks.accelerator_kernel"]]
         for name in given.models:

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from tb_layerlens.backends.torch import fusing
 from tb_layerlens.capture.device import kernel, reducing
 from tb_layerlens.capture.device.ops import Kind, Source, Terms
 
@@ -18,7 +20,8 @@ def summarize(
     """A vector for `unpack`, on the tensor's device. It shares no memory with the tensor."""
     with torch.no_grad():
         mask = None if mask is None else mask.to(tensor.device, torch.bool)
-        return kernel.summarize(_Ops(tensor, minus), Source(tensor, mask, minus), unit_axis)
+        source = Source(tensor, mask, minus)
+        return kernel.summarize(_Ops(tensor, minus), source, unit_axis, fusing.take_totals)
 
 
 class _Ops:
@@ -50,6 +53,8 @@ class _Ops:
         return values.long()
 
     def numbers(self, sizes: Sequence[int]) -> Any:
+        if is_dynamo_compiling():
+            return self.floats(torch.stack(list(map(self.integers, sizes))))
         return _numbers(tuple(sizes), self._float, self._device)
 
     def arange(self, size: int) -> Any:
@@ -77,7 +82,8 @@ class _Ops:
         return torch.argsort((~mask).reshape(-1).to(torch.uint8), stable=True)
 
     def reduce(self, terms: Terms, source: Source, keep: int | None = None) -> Sequence[Any]:
-        return reducing.in_pieces(self, terms, source, keep)
+        way = reducing.in_two_stages if is_dynamo_compiling() else reducing.in_pieces
+        return way(self, terms, source, keep)
 
     def slice(self, tensor: Any, starts: Sequence[int], sizes: Sequence[int]) -> Any:
         return tensor[tuple(slice(at, at + size) for at, size in zip(starts, sizes, strict=True))]

@@ -1,7 +1,8 @@
 """Every use of PyTorch's private parts."""
 
+import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -67,6 +68,12 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
     from torch._dynamo.eval_frame import skip_code
 
     skip_code(function.__code__)
+
+
+def with_open_sizes(tensor: Any) -> Any:
+    """Marks them for the compiler. `dynamic=True` would take equal sizes for one."""
+    torch._dynamo.mark_dynamic(tensor, [at for at, size in enumerate(tensor.shape) if size > 1])
+    return tensor
 
 
 def is_transformed() -> bool:
@@ -165,6 +172,18 @@ def remove_mode(mode: TorchFunctionMode) -> bool:
         if one is not mode:
             torch.overrides._push_mode(one)
     return mode in above
+
+
+@contextlib.contextmanager
+def modes_taken_off() -> Iterator[None]:
+    """Unlike `without_modes`, this also hides them from the compiler."""
+    modes = _pop_modes(lambda _: True)
+    try:
+        with without_modes():
+            yield
+    finally:
+        for one in modes:
+            torch.overrides._push_mode(one)
 
 
 def _pop_modes(is_wanted: Callable[[Any], bool]) -> list[Any]:

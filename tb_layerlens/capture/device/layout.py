@@ -1,9 +1,9 @@
 """How a summary, which is one vector of floats, is laid out.
 
 A small tensor:  `Small`, its shape, its values, and its mask.
-A large tensor:  `Large`, the extremes, half the center, a scale, two sums, the `COUNTS`,
-                 `UnitCounts`, each part of the units' three counts, the sample, the values for the
-                 spread across examples, and their mask.
+A large tensor:  `Large`, how many parts add up to each count, the extremes, half the center, a
+                 scale, two sums, the `COUNTS`, `UnitCounts`, each part of the units' three counts,
+                 the sample, the values for the spread across examples, and their mask.
 
 The sums are of the finite `(value - center) / 2 * scale`, and of their squares.
 """
@@ -24,8 +24,6 @@ class Small(NamedTuple):
 class Large(NamedTuple):
     form: int
     is_masked: int
-    parts: int
-    """How many numbers add up to each count."""
     sample: Any
     examples: Any
     positions: Any

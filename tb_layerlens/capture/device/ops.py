@@ -83,7 +83,7 @@ class Ops(Protocol):
         """The places of the flattened mask: the true ones in order, then the others."""
 
     def reduce(self, terms: Terms, source: Source, keep: int | None = None) -> Sequence[Any]:
-        """Over all axes but `keep`, by one of the two functions in `reducing`.
+        """Over all axes but `keep`, by one of the functions in `reducing`.
 
         With `keep` the terms are counts, which may come as one that holds them side by side.
         """

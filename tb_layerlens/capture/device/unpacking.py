@@ -46,9 +46,10 @@ def digest_in(
     """Of a large tensor."""
     rest = _Reader(summary, divisor)
     head = layout.Large(*rest.integers(len(layout.Large._fields)))
+    (parts,) = rest.integers(1)
     extremes = rest.numbers(2) if divisor == 1 else rest.values(2).tolist()
-    sums, counts = rest.numbers(4), rest.integers(layout.COUNTS * head.parts)
-    finite, nan, inf, zero = map(sum, zip(*[iter(counts)] * head.parts, strict=True))
+    sums, counts = rest.numbers(4), rest.integers(layout.COUNTS * parts)
+    finite, nan, inf, zero = map(sum, zip(*[iter(counts)] * parts, strict=True))
     parts, units = rest.integers(len(layout.UnitCounts._fields))
     by_unit = rest.take(parts, 3, units).sum(axis=0, dtype=np.int64) if units else None
     sample = rest.values(head.sample)
