@@ -51,9 +51,9 @@ def is_plain_function(model: Any) -> bool:
 
 def function_backend_for(call: FunctionCall) -> Any:
     """The `function_probe` of the framework that the arguments, or else the code, belong to."""
-    keras = [sys.modules["keras"].backend.backend()] if sys.modules.get("keras") else []
+    keras = keras_private.backend_in_use()
     known = {"tensorflow": "tensorflow", "torch": "torch", "jax": "jax", "jaxlib": "jax"}
-    packages = [keras[0] if one == "keras" else one for one in call.packages()]
-    packages += [*keras, *filter(sys.modules.get, known)]
+    packages = [keras if one == "keras" else one for one in call.packages()]
+    packages += [keras, *filter(sys.modules.get, known)]
     name = next((known[one] for one in packages if one in known), None)
     return _imported(name or next(filter(find_spec, known), "tensorflow"), "function_probe")

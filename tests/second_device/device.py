@@ -34,6 +34,9 @@ class _Module(_DummyBackendModule):
     def manual_seed_all(self, seed):
         self.generator.manual_seed(seed)
 
+    def initial_seed(self):
+        return self.generator.initial_seed()
+
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
 

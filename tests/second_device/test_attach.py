@@ -85,6 +85,8 @@ def test_a_replay_draws_the_same_noise_and_leaves_the_generator_alone(tmp_path):
     def trained(folder=None):
         logarithm = Net(lambda m, x: m.drop(x + 50).add(1).log(), drop=nn.Dropout())
         model = nn.Sequential(logarithm, mlp()).to(DEVICE)
+        if not folder:
+            logarithm.register_forward_hook(lambda *call: outputs.append(call[-1].cpu()))
         lens = folder and attach(model, folder, every=100)
         data = spoilt(0)
         data[AT][0][:, 1] = -60
@@ -93,8 +95,12 @@ def test_a_replay_draws_the_same_noise_and_leaves_the_generator_alone(tmp_path):
             lens.close()
         return torch.second.get_rng_state()
 
+    outputs = []
     assert torch.equal(trained(tmp_path), trained())
     assert origin_in(tmp_path).layer == "0"
+    replayed = ll.read(tmp_path).tensor("0", "activation", AT)
+    np.testing.assert_array_equal(replayed, outputs[AT])
+    assert 0 < (replayed == 0).sum() < replayed.size
 
 
 @pytest.mark.parametrize("clips", [False, True])
@@ -146,3 +152,16 @@ def test_a_probe_takes_arrays_and_leaves_the_generator_alone():
     np.testing.assert_array_equal(
         found.activations["out"], on_host.eval()(torch.tensor(x)).detach()
     )
+
+
+def test_a_probe_that_starts_the_device_leaves_its_generator_as_it_begins(monkeypatch):
+    def noisy(x):
+        started.append(True)
+        return F.dropout(x.to(DEVICE))
+
+    started = []
+    torch.second.manual_seed_all(3)
+    before = torch.second.get_rng_state()
+    monkeypatch.setattr(torch.second, "is_initialized", lambda: bool(started), raising=False)
+    ll.probe(noisy, torch.ones(4, 6))
+    assert torch.equal(torch.second.get_rng_state(), before)

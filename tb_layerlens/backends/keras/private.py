@@ -75,11 +75,12 @@ def targets() -> list[Target]:
 
 
 def backend_of(model: Any) -> str:
-    return "tensorflow" if _is_legacy(model) else str(sys.modules["keras"].backend.backend())
+    return "tensorflow" if _is_legacy(model) else backend_in_use()
 
 
-def _is_on_tensorflow() -> bool:
-    return bool(sys.modules["keras"].config.backend() == "tensorflow")
+def backend_in_use() -> str:
+    """Empty unless Keras has been imported."""
+    return str(keras.backend.backend()) if (keras := sys.modules.get("keras")) else ""
 
 
 def value_of(variable: Any) -> Any:
@@ -128,7 +129,7 @@ def backing(variable: Any) -> Any:
 
     On the other back ends Keras' own variable is the one thing that lasts.
     """
-    is_keras: bool = isinstance(variable, _classes("Variable")) and _is_on_tensorflow()
+    is_keras: bool = isinstance(variable, _classes("Variable")) and backend_in_use() == "tensorflow"
     return variable._value if is_keras else variable
 
 

@@ -1,7 +1,6 @@
 """The probe of a plain function of PyTorch's tensors, with its taps and parameters."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 
 from tb_layerlens.backends import hooks
 from tb_layerlens.backends.functions import FunctionCall, TapNames, mapped, names_used_by
-from tb_layerlens.backends.keras.private import keras_ops
+from tb_layerlens.backends.keras.private import backend_in_use, keras_ops
 from tb_layerlens.backends.keras.sightings import labelled
 from tb_layerlens.backends.torch.arrays import TorchArrays
 from tb_layerlens.backends.torch.state import random_state_kept
@@ -74,7 +73,7 @@ def _device_of(call: FunctionCall) -> Any:
         for one in clue.parameters() if isinstance(clue, torch.nn.Module) else [clue]:
             if isinstance(one, torch.Tensor) and one.ndim:
                 return one.device
-    is_keras = "keras" in call.packages() and sys.modules["keras"].backend.backend() == "torch"
+    is_keras = "keras" in call.packages() and backend_in_use() == "torch"
     return keras_ops().zeros(()).device if is_keras else None
 
 

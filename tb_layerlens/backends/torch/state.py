@@ -41,6 +41,8 @@ def random_state_kept() -> Iterator[None]:
         yield
     finally:
         set_random_state(before)
+        if len(before) == 1 and (own := _accelerator()):  # It has been started meanwhile.
+            own.manual_seed_all(own.initial_seed())
 
 
 def _accelerator() -> Any:

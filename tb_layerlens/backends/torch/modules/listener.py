@@ -17,6 +17,7 @@ from tb_layerlens.backends.torch.modules.keeping import (
     is_measurable,
     named_tensors,
 )
+from tb_layerlens.backends.torch.modules.quiet import FailsQuietly
 from tb_layerlens.backends.torch.modules.sightings import (
     Kept,
     Pass,
@@ -50,7 +51,7 @@ _ATTENTIONS: dict[str, Callable[..., Any]] = {
 _MOST_SIGHTINGS = 30_000
 
 
-class ModuleListener:
+class ModuleListener(FailsQuietly):
     """Without a reducer it is a probe's, which keeps all whole and also wants inputs' gradients.
 
     With `is_late` the step has run, and its passes are only shown or played to it.
@@ -64,7 +65,6 @@ class ModuleListener:
         """The modules whose insides could not be seen."""
         self.has_all_flow = True
         """False if ops between the passes have gone unseen."""
-        self.failure: Exception | None = None
         self.flow, self.keeper = Flow(), Keeper(reducer)
         self.terms = Terms(self.flow, self.seen)
         self._gradients = Gradients(self.keeper.gradient, self.own_work)
@@ -83,15 +83,6 @@ class ModuleListener:
         """Whether it has seen no layer, or not into a compiled one."""
         has_calls = any(isinstance(one, SeenCall) for one in self.seen)
         return not has_calls or COMPILED in self.unseen.values()
-
-    @contextlib.contextmanager
-    def own_work(self) -> Iterator[None]:
-        """Our code is not listened to, and its failure does not reach the step."""
-        try:
-            with private.without_modes():
-                yield
-        except Exception as error:
-            self.failure = self.failure or error
 
     def listen(self) -> None:
         """To ops and taps, also between the model's calls, where the loss is made."""

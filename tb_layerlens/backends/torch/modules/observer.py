@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tb_layerlens.backends.torch import private
 from tb_layerlens.backends.torch.arrays import TorchArrays
@@ -31,7 +31,18 @@ _TOO_LATE = Absence(
 _SHARDED = "The weights are sharded, so no snapshot holds them: that would gather them."
 _FORWARDS_ONLY = Absence("replayed", "not logged: only the forward pass was run again")
 
-Clipping = tuple[str, float] | None
+
+class _Unread(NamedTuple):
+    """What tells whether a step on a device left gradients that are not finite."""
+
+    first_sum: Any = None
+    clipping: tuple[str, float] | None = None
+
+    def spoilt(self) -> SpoiltGradients | None:
+        if self.first_sum is None or math.isfinite(total := float(self.first_sum)):
+            return None
+        is_spread = self.clipping is not None and self.clipping[0] == "global_norm"
+        return SpoiltGradients("NaN" if math.isnan(total) else "Inf", is_spread)
 
 
 class ModuleObserver:
@@ -52,7 +63,7 @@ class ModuleObserver:
         self.scale: LossScale | None = None
         self._habits: Sequence[Document] = ()
         self._last: tuple[object, Outline] | None = None
-        self._earlier: tuple[Any, Clipping] = None, None
+        self._earlier = _Unread()
         self._has_lacked_memory = self._has_told_of_shards = False
 
     @property
@@ -86,9 +97,9 @@ class ModuleObserver:
         observed.trained = primary and tuple(one.requires_grad for one in parameters_of(primary))
         observed.counts_before = step.counts_before
         observed.batch = lambda: [("target", one) for one in step.targets]
-        earlier, self._earlier = self._earlier, (step.unread_sum, step.clipping)
+        earlier, self._earlier = self._earlier, _Unread(step.unread_sum, step.clipping)
         if step.is_suspect and len(step.stepped) == 1:
-            observed.spoilt_before = _spoilt(*earlier)
+            observed.spoilt_before = earlier.spoilt()
         if step.heard:
             with private.without_modes():
                 self._outline(step, phases, observed)
@@ -147,10 +158,3 @@ class ModuleObserver:
             feeds = outline.feeds()
             self._last = gist, replace(outline, feeds=lambda: feeds, is_reused=True)
         return self._last[1]
-
-
-def _spoilt(first_sum: Any, clipping: Clipping) -> SpoiltGradients | None:
-    if first_sum is None or math.isfinite(total := float(first_sum)):
-        return None
-    is_spread = clipping is not None and clipping[0] == "global_norm"
-    return SpoiltGradients("NaN" if math.isnan(total) else "Inf", is_spread)

@@ -16,6 +16,7 @@ from tb_layerlens.backends.torch.modules import autograd_graph, replay, weight_g
 from tb_layerlens.backends.torch.modules.keeping import named_tensors
 from tb_layerlens.backends.torch.modules.listener import ModuleListener
 from tb_layerlens.backends.torch.modules.optimizers import Optimizers, parameters_of
+from tb_layerlens.backends.torch.modules.quiet import FailsQuietly
 from tb_layerlens.backends.torch.modules.replay import KeptPass, OneStepHistory
 from tb_layerlens.backends.torch.modules.sightings import Pass, Phase
 from tb_layerlens.backends.torch.modules.tree import ModuleTree, Node, Weight
@@ -53,9 +54,7 @@ class Losses:
     retains_graph: bool
 
 
-class Step:
-    """It fails quietly: `failure` is raised once the training's step is over."""
-
+class Step(FailsQuietly):
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
         self.phases: list[Phase] = []
@@ -66,7 +65,6 @@ class Step:
         self.is_unplanned = self.is_replayed = self.is_suspect = False
         self.weights_before: dict[int, Any] = {}
         self.targets: list[Any] = []
-        self.failure: Exception | None = None
         self.learning_rate: Callable[[], float] | None = None
         self.clipping: tuple[str, float] | None = None
         self.counts_before: Counts = {}
@@ -110,14 +108,6 @@ class Step:
             return not all(
                 torch.allclose(now, before, 0, 0, equal_nan=True) for now, before in self._witnesses
             )
-
-    @contextlib.contextmanager
-    def own_work(self) -> Iterator[None]:
-        try:
-            with private.without_modes():
-                yield
-        except Exception as error:
-            self.failure = self.failure or error
 
     def log(self, snapshot: bool, has_run: bool, is_late: bool = False) -> None:
         """With `has_run`, the forward pass is over, and has changed the buffers."""
