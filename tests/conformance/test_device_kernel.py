@@ -80,10 +80,15 @@ def both(mode, array, unit_axis=None, mask=None, minus=None, more_zeros=0):
     assert array.tobytes() == before  # PyTorch shares its memory, and works in place.
     assert summary.dtype == np.float32 or array.dtype == np.float64
     task = Task(array, unit_axis, mask, more_zeros, minus=minus)
+    return finished(summary, more_zeros), numpy_kernel.measure(task)
+
+
+def finished(summary, more_zeros=0):
+    """By NumPy, whose spread rounds as the host's does. The C kernel must give the same."""
     with mock.patch.object(measuring, "compiled", None):
         found = unpack(summary, more_zeros=more_zeros)
-    assert_same_measurement(unpack(summary, more_zeros=more_zeros), found)  # Finished in C.
-    return found, numpy_kernel.measure(task)
+    assert_same_measurement(unpack(summary, more_zeros=more_zeros), found)
+    return found
 
 
 def assert_same(found, wanted):

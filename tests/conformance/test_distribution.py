@@ -14,11 +14,10 @@ import numpy as np
 import pytest
 
 import tb_layerlens as ll
-from tb_layerlens.capture.device.unpacking import unpack
 from tb_layerlens.records.measurement import Task
 from tb_layerlens.records.numpy_kernel import measure
 from tests.conformance.oracle import assert_same_weights, assert_stats, fresh, normal
-from tests.conformance.test_device_kernel import assert_same, kernel
+from tests.conformance.test_device_kernel import assert_same, finished, kernel
 
 ROWS, UNITS, NAN_STEP = 256, 2_048, 6  # Several times as large as its summary.
 X, Y = normal(8 * ROWS, 4), normal(8 * ROWS, 2, seed=1)
@@ -65,7 +64,7 @@ def check_kernel():
         step = jax.jit(lambda x, *more, axis=task.unit_axis: kernel.summarize(x, axis, *more))
         compiled = step.lower(*arguments).compile()
         summary = np.asarray(compiled(*arguments))
-        assert_same(unpack(summary), measure(task))
+        assert_same(finished(summary), measure(task))
         padded = summary.size + len(jax.devices())
         assert largest_exchange(compiled.as_text()) < padded < values.size // 4
 

@@ -17,10 +17,9 @@ from torch.nn import functional as F
 
 from tb_layerlens.backends.torch import fusing, kernel
 from tb_layerlens.capture.device import placement
-from tb_layerlens.capture.device.unpacking import unpack
-from tb_layerlens.records import measuring, numpy_kernel
+from tb_layerlens.records import numpy_kernel
 from tb_layerlens.records.measurement import Task
-from tests.conformance.test_device_kernel import ARRAYS, VALUES, assert_same, both
+from tests.conformance.test_device_kernel import ARRAYS, VALUES, assert_same, both, finished
 from tests.pytorch.oracle import Oracle, attach
 from tests.pytorch.small_models import same_state, train
 
@@ -50,8 +49,7 @@ def only_traced(monkeypatch):
 
 
 def check(tensor, unit_axis=None, minus=None):
-    with mock.patch.object(measuring, "compiled", None):  # C rounds the spread otherwise.
-        found = unpack(kernel.summarize(tensor, unit_axis, None, minus).numpy())
+    found = finished(kernel.summarize(tensor, unit_axis, None, minus).numpy())
     array, old = (x if x is None else x.float().numpy() for x in (tensor, minus))
     assert_same(found, numpy_kernel.measure(Task(array, unit_axis, minus=old)))
 

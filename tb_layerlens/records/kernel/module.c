@@ -64,7 +64,8 @@ static int open_digest(PyObject *task, Job *job) {
         const Py_buffer *view = &job->examples;
         if (!open_floats(examples, &job->examples) || view->ndim != 2) return 1;
         if (view->shape[1] > SPREAD_POSITIONS) return 1;
-        digest.examples = (Tensor){view->buf, NULL, view->len / sizeof(float), 0, 1, view->shape[0]};
+        digest.examples = (Tensor){view->buf, .count = view->len / sizeof(float),
+                                   .examples = view->shape[0]};
     }
     if (mask != Py_None) {
         if (!open_array(mask, &job->mask, "?", 1)) return 1;
@@ -75,7 +76,8 @@ static int open_digest(PyObject *task, Job *job) {
         if (!open_array(unit_counts, &job->unit_counts, "lq", sizeof(int64_t))) return 1;
         digest.unit_counts = job->unit_counts.buf;
         digest.units = job->unit_counts.len / sizeof(int64_t) / 3;
-        if (!digest.units || digest.units > MOST_UNITS || count / digest.units > INT32_MAX) return 1;
+        if (!digest.units || digest.units > MOST_UNITS) return 1;
+        if (count / digest.units > INT32_MAX) return 1;
         if (!(job->result.shares = PyMem_Malloc(3 * digest.units))) return PyErr_NoMemory(), 0;
     }
     job->digest = digest;

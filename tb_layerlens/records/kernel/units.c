@@ -99,7 +99,8 @@ void unit_shares(const Tensor *tensor, const Row *row, uint32_t *counts, uint8_t
     const uint32_t rows = (uint32_t)(tensor->count / units);
     for (size_t unit = 0; unit < units; unit++) counts[unit] = rows - counts[unit];
     memset(counts + units, 0, 2 * units * sizeof *counts);
-    if (saturates(row) || is_share(row)) count_near_ends(tensor, counts + units, counts + 2 * units);
+    if (saturates(row) || is_share(row))
+        count_near_ends(tensor, counts + units, counts + 2 * units);
     shares_of(units, row, counts, shares);
 }
 
