@@ -136,7 +136,7 @@ def test_for_an_h100_it_stores_no_operand_and_takes_few_launches():
         from benchmarks.h100_inductor import program_for
 
         x = torch.empty(32, 256, 56, 56, dtype=torch.bfloat16)
-        for arguments in (x, 1), (x.float(), 3), (x, None, x.clone()):
+        for arguments in (x, 1), (x.float(), -1), (x, None, x.clone()):
             program = program_for(*arguments)
             assert 0 < program.temporary_bytes < x.nbytes / 4, program[1:]
             assert 0 < program.launches <= 16, program[1:]

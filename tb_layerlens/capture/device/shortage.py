@@ -38,7 +38,7 @@ class MeasuredOnHostError(LayerLensError):
 class MadeRoomError(LayerLensError):
     def __init__(self) -> None:
         super().__init__(
-            "the device ran out of memory, so the batches that were kept to trace a NaN gave way"
+            "the device ran out of memory, so what was kept to trace a NaN gave way"
         )
 
 
