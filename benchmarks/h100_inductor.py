@@ -40,7 +40,9 @@ class _Written(BaseException):
 def program_for(tensor: Any, unit_axis: int | None = None, minus: Any = None) -> Program:
     """What the device kernel's totals become, for a tensor on the CPU in place of one there."""
     _pretend()
-    runs = fusing._as_runs(fusing.Source(tensor, None, minus), unit_axis and unit_axis % tensor.ndim)
+    runs = fusing._as_runs(
+        fusing.Source(tensor, None, minus), unit_axis and unit_axis % tensor.ndim
+    )
     compile = functools.partial(torch.compile, backend=_backend)
     with (
         mock.patch.object(torch, "compile", compile),

@@ -37,9 +37,7 @@ class MeasuredOnHostError(LayerLensError):
 
 class MadeRoomError(LayerLensError):
     def __init__(self) -> None:
-        super().__init__(
-            "the device ran out of memory, so what was kept to trace a NaN gave way"
-        )
+        super().__init__("the device ran out of memory, so what was kept to trace a NaN gave way")
 
 
 class NotUndoneError(LayerLensError):
