@@ -1,7 +1,5 @@
 """What only TensorFlow does on a device. A CPU stands in for one."""
 
-from unittest import mock
-
 import keras
 import numpy as np
 import pytest
@@ -33,25 +31,6 @@ def test_noise_keeps_one_function_and_switches_the_measuring(tmp_path, monkeypat
     run = ll.read(tmp_path)
     assert run.steps == [0, 2]
     assert run.stats("noisy", "activation", 2).std == pytest.approx(seen[2].std(), 1e-5)
-
-
-@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_where_the_step_has_xla_the_weights_kernel_soon_gets_it_too(tmp_path, monkeypatch, xla):
-    monkeypatch.setenv(placement.FORCE, "1")
-    monkeypatch.setattr(arrays, "_CALLS_BEFORE_COMPILING", 2)
-    compiled, weights = mock.Mock(wraps=kernel.summarize_with_xla), []
-    monkeypatch.setattr(kernel, "summarize_with_xla", compiled)
-    model = keras.Sequential([keras.Input([300]), keras.layers.Dense(300, name="dense")])
-    model.compile("sgd", "mse", jit_compile=xla)
-    keep = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_, **__: weights.append(model.get_weights()[0])
-    )
-    model.fit(X[:8], X[:8], 2, verbose=0, callbacks=[keep, ll.LayerLens(tmp_path, strict=True)])
-    assert compiled.call_count == 4 * xla  # The weight and its update, in the last two steps.
-    for kind, values in ("weight", weights[3]), ("update", model.get_weights()[0] - weights[3]):
-        found = ll.read(tmp_path).stats("dense/kernel", kind, 3)
-        assert (found.count, found.min, found.max) == (values.size, values.min(), values.max())
-        assert found.std == pytest.approx(values.std(dtype="float64"), 1e-5)
 
 
 def test_a_mask_that_turns_out_not_to_fit_leaves_nothing_out():

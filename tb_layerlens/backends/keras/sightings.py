@@ -48,6 +48,8 @@ class Settings:
     is_probe: bool = False
     is_validation: bool = False
     traces_nan: bool = False
+    compiled_rows: int | None = None
+    """The batch size for which the kernel is compiled within a step that itself is not."""
 
     @staticmethod
     def of(

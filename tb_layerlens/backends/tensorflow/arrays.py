@@ -1,28 +1,23 @@
 """TensorFlow's tensors and variables as the core's `Arrays`."""
 
 import functools
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tb_layerlens.backends.tensorflow import kernel, private
+from tb_layerlens.backends.tensorflow import fusing, kernel, private
+from tb_layerlens.capture.device.ops import Source
 from tb_layerlens.capture.device.placement import is_forced
 from tb_layerlens.capture.protocols import Memory, TensorType
 from tb_layerlens.records.measurement import Array
 from tb_layerlens.records.structure import Shape
 
-_CALLS_BEFORE_COMPILING = 64
-"""For one shape of tensor. Compiling pays only if many more follow."""
-
 
 class TensorFlowArrays:
-    """`has_xla` says that the step is compiled, which shows that XLA works here."""
-
-    def __init__(self, has_xla: bool = False) -> None:
-        self._has_xla, self._calls = has_xla, Counter[Hashable]()
+    def __init__(self) -> None:
+        self._kernel = fusing.EagerKernel()
 
     @property
     def has_devices(self) -> bool:
@@ -66,11 +61,7 @@ class TensorFlowArrays:
     def summarize(
         self, tensor: Any, unit_axis: int | None = None, mask: Any = None, minus: Any = None
     ) -> Any:
-        if self._has_xla and unit_axis is None and mask is None:
-            self._calls[key := (tuple(tensor.shape), tensor.dtype, minus is None)] += 1
-            if self._calls[key] > _CALLS_BEFORE_COMPILING:
-                return kernel.summarize_with_xla(tensor, minus)
-        return kernel.summarize(tensor, unit_axis, mask, minus)
+        return self._kernel.summarize(Source(tensor, mask, minus), unit_axis)
 
     def join(self, groups: Sequence[Sequence[Any]]) -> Any:
         with tf.device(groups[0][0].device), private.off_the_tapes():

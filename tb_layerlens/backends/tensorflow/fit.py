@@ -27,9 +27,7 @@ class Fit:
         self._failures = failures
         is_traced = not (model.run_eagerly or tf.config.functions_run_eagerly())
         names = names_of(model)
-        self.recorder, self._observer = recorder_for(
-            names, options, is_traced, _name_batch, is_traced and model.jit_compile is True
-        )
+        self.recorder, self._observer = recorder_for(names, options, is_traced, _name_batch)
         self._validations = Validations(
             recorder_for(names, options, is_traced, _name_batch, is_validation=True)[0]
         )

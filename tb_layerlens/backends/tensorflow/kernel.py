@@ -36,22 +36,6 @@ def summarize(
         return _traced(specs, unit_axis, is_fused)(*given.values())
 
 
-def summarize_with_xla(tensor: Any, minus: Any) -> Any:
-    """Outside a step. It takes ten launches in place of hundreds, once compiled for the shape."""
-    given = [tensor] if minus is None else [tensor, minus]
-    with tf.device(tensor.device), private.off_the_tapes():
-        return private.call_trace(_compiled(tuple(tensor.shape), tensor.dtype, len(given)), given)
-
-
-@functools.lru_cache(maxsize=256)
-def _compiled(shape: Sequence[int], dtype: Any, count: int) -> Any:
-    def layerlens_compiled_summary(tensor: Any, minus: Any = None) -> Any:
-        return summarize(tensor, minus=minus)
-
-    function = tf.function(layerlens_compiled_summary, jit_compile=True, autograph=False)
-    return function.get_concrete_function(*[tf.TensorSpec(shape, dtype)] * count)
-
-
 def joined(tensors: Sequence[Any]) -> Any:
     """One vector of all their values."""
     flat = tf.constant([-1])

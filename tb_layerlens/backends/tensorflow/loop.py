@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from tb_layerlens.backends.keras import private as keras_private
 from tb_layerlens.backends.keras.sightings import dense_among
-from tb_layerlens.backends.tensorflow import private
 from tb_layerlens.backends.tensorflow.observer import names_of, recorder_for
 from tb_layerlens.backends.tensorflow.tracing.sightings import DIALECT
 from tb_layerlens.capture.observed import Batch
@@ -31,9 +30,8 @@ class Loop:
         self._parameters = _parameter_names(train_step)
         root = model if keras_private.is_layer(model) else None
         is_traced = is_function and not tf.config.functions_run_eagerly()
-        has_xla = is_traced and private.is_xla(train_step)
         self.recorder, self._observer = recorder_for(
-            names_of(root), options, is_traced, self._name_arguments, has_xla
+            names_of(root), options, is_traced, self._name_arguments
         )
 
     def before_call(self, args: Any, kwargs: Any) -> str:

@@ -53,13 +53,9 @@ class TensorFlowObserver:
     """
 
     def __init__(
-        self,
-        settings: Settings,
-        is_traced: bool,
-        has_xla: bool,
-        name_batch: Callable[[Any, Any], Batch],
+        self, settings: Settings, is_traced: bool, name_batch: Callable[[Any, Any], Batch]
     ) -> None:
-        self.arrays = TensorFlowArrays(has_xla)
+        self.arrays = TensorFlowArrays()
         self._traced_history = TracedHistory(self._run_again)
         self.history: History = self._traced_history
         if not is_traced:
@@ -373,13 +369,12 @@ def recorder_for(
     options: Options,
     is_traced: bool,
     name_batch: Callable[[Any, Any], Batch],
-    has_xla: bool = False,
     **how: bool,
 ) -> tuple[Recorder, TensorFlowObserver]:
     """`how` has further fields of `Settings`."""
     on_device = ARRAYS.has_devices and not how.get("is_probe")
     settings = Settings.of(options, names, DIALECT, on_device, **how)
-    observer = TensorFlowObserver(settings, is_traced, has_xla, name_batch)
+    observer = TensorFlowObserver(settings, is_traced, name_batch)
     return Recorder(names, observer.arrays, observer, options), observer
 
 

@@ -47,7 +47,8 @@ def make_outline(
     eager_ops: Sequence[EagerOp] = (),
 ) -> tuple[Outlined, list[Any]]:
     """Call it where the sightings' tensors live: in a trace, before the trace ends."""
-    outliner = _Outliner(sightings, switch)
+    slots = Slots(sightings.settings, switch)
+    outliner = _Outliner(sightings, slots)
     with private.off_the_tapes():
         events = [event for one in sightings.seen for event in outliner.events(one)]
     inner = {at: s.outlined for at, s in enumerate(sightings.seen) if isinstance(s, SeenFunction)}
@@ -68,7 +69,8 @@ def make_outline(
         switches if switch is None else [*switches, switch],
         sightings.strategy,
         taps,
-    ), outliner.slots.tensors
+        frozenset(slots.forms).union(*(one.forms for one in inner.values())),
+    ), slots.tensors
 
 
 def _through_functions(found: FoundFlows, starts: list[int], inner: dict[int, Outlined]) -> Flows:
@@ -114,10 +116,10 @@ def _shifted(part: Any, offset: int) -> Any:
 
 
 class _Outliner(Outliner):
-    def __init__(self, sightings: GraphSightings, switch: Any) -> None:
-        seen, settings = sightings.seen, sightings.settings
+    def __init__(self, sightings: GraphSightings, slots: Slots) -> None:
+        seen = sightings.seen
         sizes = [len(s.outlined.outline.events) if isinstance(s, SeenFunction) else 1 for s in seen]
-        super().__init__(sightings, Slots(settings, switch), sizes)
+        super().__init__(sightings, slots, sizes)
         self._graph = sightings.graph
         self._is_alone = sightings.strategy is None and not tf.distribute.has_strategy()
         self._is_one_of_several = private.worker_of(sightings.strategy)[1] > 1

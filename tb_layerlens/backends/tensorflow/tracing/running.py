@@ -1,5 +1,6 @@
 """The running of traced functions: as their twin where there is one, and else untouched."""
 
+import contextlib
 import operator
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from tb_layerlens.backends.keras.sightings import Settings
 from tb_layerlens.backends.keras.stale_traces import DifferentTraceError
-from tb_layerlens.backends.tensorflow import arrays, private
+from tb_layerlens.backends.tensorflow import arrays, fusing, private
 from tb_layerlens.backends.tensorflow.replay import state
 from tb_layerlens.backends.tensorflow.tracing.twins import (
     Invocation,
@@ -31,6 +32,8 @@ _OUR_OP_ERRORS: tuple[Any, ...] = (
     tf.errors.ResourceExhaustedError,
 )
 _MOST_TRIES = 4
+_RUNS_BEFORE_COMPILING = 32
+"""Their launches have by then taken about as long as another twin and its kernels do."""
 
 
 class _Failed(NamedTuple):
@@ -60,7 +63,7 @@ class TwinRunner:
         if twin and twin.too_large and _covers(_shapes(call), twin.too_large):
             self._report(TooLargeError())
             return None
-        return twin
+        return twin and (self._faster(twin, call) or twin)
 
     def run(
         self,
@@ -86,10 +89,16 @@ class TwinRunner:
         except ours as error:
             failure: Exception = error.with_traceback(None)
         else:
+            twin.logged_runs[shapes] += is_logged
             if is_new and is_logged:
                 twin.largest = [shapes, *(s for s in twin.largest if not _covers(shapes, s))]
             return result, twin, tensors
         state.restore(kept or [])
+        if twin.is_faster:  # Compiled, the kernel can take more memory.
+            slower = call.trace.twins[self._key(call)]
+            slower.faster[shapes] = None
+            if kept is not None:
+                return self.run(slower, call, is_logged, state_before, make_room)
         is_out_of_memory = arrays.ARRAYS.is_out_of_memory(failure)
         if is_out_of_memory:
             make_room()
@@ -112,6 +121,18 @@ class TwinRunner:
         if kept is None and is_out_of_memory:
             self._report(NotUndoneError())
         return result, None, []
+
+    def _faster(self, twin: Twin, call: Invocation) -> Twin | None:
+        """A noisy trace must keep its one twin."""
+        shapes = _shapes(call)
+        is_due = twin.logged_runs[shapes] >= _RUNS_BEFORE_COMPILING
+        if is_due and not twin.faster and not call.trace.is_noisy:
+            twin.faster[shapes], rows = None, next((one[0] for one in shapes if one), 0)
+            settings = replace(self._settings, watches=twin.watches, compiled_rows=rows)
+            with contextlib.suppress(Exception):  # The slower twin gives the same.
+                if fusing.prepare(twin.outlined.forms, rows):
+                    twin.faster[shapes] = trace_twin(call, settings)
+        return twin.faster.get(shapes)
 
     def _settings_for(self, call: Invocation) -> Settings:
         if self._settings.on_device and not arrays.runs_on_device([*call.inputs, *call.captures]):
@@ -137,7 +158,7 @@ class TwinRunner:
 
 
 def _shapes(call: Invocation) -> Shapes:
-    return [tuple(one.shape) for one in call.inputs]
+    return tuple(tuple(one.shape) for one in call.inputs)
 
 
 def _covers(shapes: Shapes, others: Shapes) -> bool:

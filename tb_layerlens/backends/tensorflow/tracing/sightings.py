@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tb_layerlens.backends.keras.sightings import SeenCall, SeenInput, SeenLoss, SeenTerm
 from tb_layerlens.backends.tensorflow.arrays import is_real, static_shape
+from tb_layerlens.backends.tensorflow.fusing import Form
 from tb_layerlens.backends.tensorflow.private import tensor_id
 from tb_layerlens.capture.observed import Feed, Loss, Outline, Slot
 from tb_layerlens.records import measuring
@@ -35,6 +36,8 @@ class Outlined:
     strategy: Any
     first_taps: Mapping[int, str]
     """By the `tensor_id` of a variable's handle, the tap that it flows into first."""
+    forms: frozenset[Form]
+    """Of the tensors that are measured outside XLA."""
 
     @cached_property
     def loss_terms(self) -> list[list[Slot]]:

@@ -7,9 +7,10 @@ import tensorflow as tf
 
 from tb_layerlens.backends.keras.dense.slots import DenseSlots
 from tb_layerlens.backends.keras.sightings import Settings
-from tb_layerlens.backends.tensorflow import kernel, private
+from tb_layerlens.backends.tensorflow import fusing, kernel, private
 from tb_layerlens.backends.tensorflow.arrays import ARRAYS, static_shape
 from tb_layerlens.backends.tensorflow.tracing.sightings import stored_values
+from tb_layerlens.capture.device.ops import Source
 from tb_layerlens.capture.observed import Slot, Tensor
 from tb_layerlens.records.measurement import NO_FLAGS, Flag
 from tb_layerlens.records.structure import Shape
@@ -20,7 +21,9 @@ class Slots(DenseSlots):
 
     def __init__(self, settings: Settings, switch: Any = None) -> None:
         super().__init__(ARRAYS, settings)
-        self._switch = switch
+        self._switch, self._compiled_rows = switch, settings.compiled_rows
+        self.forms: set[fusing.Form] = set()
+        """Of the tensors that are measured outside XLA."""
 
     def first_rows(self, tensor: Any, count: int) -> Any:
         if private.is_compiling():
@@ -35,7 +38,10 @@ class Slots(DenseSlots):
 
     def summary(self, tensor: Any, unit_axis: int | None = None, mask: Any = None) -> Slot:
         def summary() -> Any:
-            return kernel.summarize(tensor, unit_axis, mask)
+            if private.is_compiling():
+                return kernel.summarize(tensor, unit_axis, mask)
+            self.forms.add(fusing.Form.of(source := Source(tensor, mask), unit_axis))
+            return fusing.summarize(source, unit_axis, self._compiled_rows)
 
         def skipped() -> Any:
             """XLA wants one shape from both branches, and drops what only gives that shape."""

@@ -5,8 +5,9 @@ argument types, since other shapes can make the graph optimizer round differentl
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,11 +51,15 @@ class Twin:
     concrete: Any
     outlined: Outlined
     watches: bool
+    is_faster: bool = False
     has_run: bool = False
     is_measuring: bool = False
     largest: Sequence[Shapes] = ()
     """Of the arguments that it has had room for."""
     too_large: Shapes | None = None
+    logged_runs: Counter[Shapes] = field(default_factory=Counter)
+    faster: dict[Shapes, "Twin | None"] = field(default_factory=dict)
+    """For the usual arguments, a twin whose kernel is compiled. None if that has failed."""
 
     def run(self, call: Invocation) -> tuple[Any, list[Any]]:
         captures = private.captures_like(self.concrete, call.trace.concrete, call.captures)
@@ -169,7 +174,7 @@ def _trace(call: Invocation, settings: Settings, run_function: Callable[..., Any
         return result, [tf.stop_gradient(one) for one in tensors] if is_under_a_tape else tensors
 
     concrete = private.trace_like(call.function, trace.concrete, twin, call.args, call.kwargs)
-    return Twin(concrete, outlines[0], settings.watches)
+    return Twin(concrete, outlines[0], settings.watches, settings.compiled_rows is not None)
 
 
 def run_nested(
