@@ -3,6 +3,8 @@
 import gc
 import importlib
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from tb_layerlens.capture.device import placement
@@ -86,6 +88,28 @@ def torch_operations() -> Any:
             return op(*args, **(kwargs or {}))
 
     return Counting()
+
+
+class TensorFlowOperations:
+    """A scope whose `count` is of the ops that TensorFlow profiles, and XLA's kernels on a CPU."""
+
+    def __enter__(self) -> None:
+        from tensorflow.python.profiler import profiler_v2
+
+        self._folder = tempfile.TemporaryDirectory()
+        profiler_v2.start(self._folder.name, profiler_v2.ProfilerOptions(host_tracer_level=3))
+
+    def __exit__(self, *_: object) -> None:
+        from tensorflow.python.profiler import profiler_v2
+        from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
+
+        profiler_v2.stop()
+        with self._folder as folder:
+            (path,) = Path(folder).rglob("*.xplane.pb")
+            planes = XSpace.FromString(path.read_bytes()).planes
+        (host,) = (one for one in planes if one.name == "/host:CPU")
+        events = (host.event_metadata[x.metadata_id] for line in host.lines for x in line.events)
+        self.count = sum(bool(one.display_name) or one.name.startswith("end: ") for one in events)
 
 
 def _peak_of(events: Any) -> int:

@@ -17,12 +17,18 @@ from keras import layers
 
 import tb_layerlens as ll
 from benchmarks import backends
-from benchmarks.accelerator_device import Peak, torch_operations, use_gpu_or_stand_in
+from benchmarks.accelerator_device import (
+    Peak,
+    TensorFlowOperations,
+    torch_operations,
+    use_gpu_or_stand_in,
+)
 from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.capture.session import Session
 
 FRAMEWORK = keras.backend.backend()
 STEPS = 4
+_BACKEND = f"tb_layerlens.backends.{FRAMEWORK}"
 CLASSES = {"tensorflow": "TensorFlowArrays", "jax": "JaxArrays", "torch": "TorchArrays"}
 
 
@@ -55,7 +61,8 @@ class Meter(keras.callbacks.Callback):
         super().__init__()
         self.peak = Peak(FRAMEWORK)
         """Of the last step."""
-        self.operations = torch_operations() if FRAMEWORK == "torch" else None
+        counters = {"torch": torch_operations, "tensorflow": TensorFlowOperations}
+        self.operations = counters[FRAMEWORK]() if FRAMEWORK in counters else None
         """Of the step before it."""
         self.processor: list[float] = []
         self.transfers: list[list[int]] = [[]]
@@ -148,7 +155,7 @@ def compare(name: str, batch: int, how: str, is_timed: bool, **compile: Any) -> 
         found.append(f"peak memory {logged.peak.bytes / peak:.2f} times {peak / 1e6:.0f} MB")
     if logged.operations and plain.operations:
         found.append(f"{logged.operations.count:,} operations, plain {plain.operations.count:,}")
-    else:
+    if FRAMEWORK != "torch":
         found.append(
             f"tracing and compiling {logged.compiling:.1f} s of processor time, "
             f"plain {plain.compiling:.1f} s"
@@ -163,7 +170,12 @@ def main(name: str, batch: int, is_timed: bool) -> None:
     is_timed |= use_gpu_or_stand_in(FRAMEWORK)
     warm_up()
     if FRAMEWORK == "tensorflow":
-        compare(name, batch, "tensorflow (graph)", is_timed, jit_compile=False)
+        for how, runs in ("graph", math.inf), ("graph, kernel compiled", 1):
+            with (
+                mock.patch(f"{_BACKEND}.tracing.running._RUNS_BEFORE_COMPILING", runs),
+                mock.patch(f"{_BACKEND}.fusing._CALLS_BEFORE_COMPILING", runs - 1),
+            ):
+                compare(name, batch, f"tensorflow ({how})", is_timed, jit_compile=False)
         compare(name, batch, "tensorflow (XLA)", is_timed, jit_compile=True)
     else:
         compare(name, batch, FRAMEWORK, is_timed)
