@@ -1,9 +1,9 @@
 """A logged step on the device's path beside a plain one, in the framework of KERAS_BACKEND."""
 
 import contextlib
+import functools
 import importlib
 import math
-import statistics
 import sys
 import tempfile
 import time
@@ -143,14 +143,20 @@ def warm_up() -> None:
         model.fit(x, x, 1, verbose=0, callbacks=[ll.LayerLens(logs, strict=True)])
 
 
+@functools.cache  # Its peak varies, so all that is compared with it shares one.
+def train_plainly(name: str, batch: int, **compile: Any) -> Meter:
+    return train(name, batch, **compile)
+
+
 def compare(name: str, batch: int, how: str, is_timed: bool, **compile: Any) -> None:
-    plain = train(name, batch, **compile)  # First, since JAX cannot reset its peak.
+    plain = train_plainly(name, batch, **compile)  # First, since JAX cannot reset its peak.
     with tempfile.TemporaryDirectory() as logs:
         # The watch's copies lie on the host, which a CPU would count too.
         lens = ll.LayerLens(logs, every=1, trace_nan=False, strict=True)
         logged = train(name, batch, lens, **compile)
     found = [f"{len(logged.last)} transfer of {sum(logged.last) / 1e6:.1f} MB"]
-    found.append(f"then {statistics.median(logged.finishing[1:]) * 1e3:.0f} ms on the host")
+    # The shortest, since collecting the compiler's garbage or a busy stand-in can hold one up.
+    found.append(f"then {min(logged.finishing[1:]) * 1e3:.0f} ms on the host")
     if peak := plain.peak.bytes:
         found.append(f"peak memory {logged.peak.bytes / peak:.2f} times {peak / 1e6:.0f} MB")
     if logged.operations and plain.operations:
