@@ -16,7 +16,7 @@ from tb_layerlens.capture.device.ops import Source
 from tb_layerlens.capture.device.placement import is_small
 
 IS_SAFE = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 20)
-"""Earlier versions end the process if XLA finds no `ptxas`, where these raise an error."""
+"""Earlier versions can end the process if XLA finds no `ptxas`, where these raise an error."""
 _CALLS_BEFORE_COMPILING = 64
 """For one form. Compiling pays only if many more follow."""
 
