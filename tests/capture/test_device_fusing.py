@@ -1,5 +1,7 @@
 """TensorFlow's kernel gets compiled where the step is not. A CPU stands in for the device."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -77,6 +79,28 @@ def test_only_sizes_that_keep_coming_are_compiled(tmp_path, under_xla):
         "chosen": [1, 1, 1, 1, 1],
         "w": [1, 1, 2, 2, 2],
     }
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_weight_and_its_update_are_compiled_whether_or_not_the_step_is(
+    tmp_path, monkeypatch, xla
+):
+    monkeypatch.setattr(fusing, "_CALLS_BEFORE_COMPILING", 2)
+    monkeypatch.setattr(running, "_RUNS_BEFORE_COMPILING", 4)  # The gradient is left out.
+    compiled, weights = mock.Mock(wraps=fusing._compiled), []
+    monkeypatch.setattr(fusing, "_compiled", compiled)
+    model = keras.Sequential([keras.Input([300]), keras.layers.Dense(300, name="dense")])
+    model.compile("sgd", "mse", jit_compile=xla)
+    keep = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda *_, **__: weights.append(model.get_weights()[0])
+    )
+    x = X[0, :8]
+    model.fit(x, x, 2, verbose=0, callbacks=[keep, ll.LayerLens(tmp_path, strict=True)])
+    assert compiled.call_count == 4  # The weight and its update, in the last two steps.
+    for kind, values in ("weight", weights[3]), ("update", model.get_weights()[0] - weights[3]):
+        found = ll.read(tmp_path).stats("dense/kernel", kind, 3)
+        assert (found.count, found.min, found.max) == (values.size, values.min(), values.max())
+        assert found.std == pytest.approx(values.std(dtype="float64"), 1e-5)
 
 
 def test_where_xla_fails_all_goes_on_without_it(tmp_path, under_xla):
