@@ -94,16 +94,15 @@ class TensorFlowOperations:
     """A scope whose `count` is of the ops that TensorFlow profiles, and XLA's kernels on a CPU."""
 
     def __enter__(self) -> None:
-        from tensorflow.python.profiler import profiler_v2
+        import tensorflow as tf
 
-        self._folder = tempfile.TemporaryDirectory()
-        profiler_v2.start(self._folder.name, profiler_v2.ProfilerOptions(host_tracer_level=3))
+        self._folder, self._profiler = tempfile.TemporaryDirectory(), tf.profiler.experimental
+        self._profiler.start(self._folder.name, self._profiler.ProfilerOptions(host_tracer_level=3))
 
     def __exit__(self, *_: object) -> None:
-        from tensorflow.python.profiler import profiler_v2
         from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
-        profiler_v2.stop()
+        self._profiler.stop()
         with self._folder as folder:
             (path,) = Path(folder).rglob("*.xplane.pb")
             planes = XSpace.FromString(path.read_bytes()).planes

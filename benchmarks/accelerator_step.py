@@ -92,7 +92,7 @@ class Meter(keras.callbacks.Callback):
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        module = importlib.import_module(f"tb_layerlens.backends.{FRAMEWORK}.arrays")
+        module = importlib.import_module(f"{_BACKEND}.arrays")
         arrays = getattr(module, CLASSES[FRAMEWORK])
         to_numpy, end_step = arrays.to_numpy, Session.end_step
 

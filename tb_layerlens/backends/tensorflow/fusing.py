@@ -49,7 +49,7 @@ class EagerKernel:
         self._calls: dict[Form, float] = defaultdict(float)
 
     def summarize(self, source: Source, unit_axis: int | None) -> Any:
-        if IS_SAFE and tf.executing_eagerly():
+        if IS_SAFE:
             self._calls[form := Form.of(source, unit_axis)] += 1
             if self._calls[form] > _CALLS_BEFORE_COMPILING:
                 try:
@@ -72,12 +72,9 @@ def prepare(forms: Iterable[Form], rows: int) -> bool:
     return bool(wanted)
 
 
-def summarize(source: Source, unit_axis: int | None, rows: int | None) -> Any:
+def summarize(form: Form, source: Source, rows: int) -> Any:
     """Within a trace. It is compiled only for `rows`, since the data may decide an open size."""
-    form = Form.of(source, unit_axis)
-    if rows is not None and form.shapes(rows):
-        return _either(form, rows)(*_tensors(source))
-    return kernel.summarize(source.tensor, unit_axis, source.mask)
+    return _either(form, rows)(*_tensors(source))
 
 
 @functools.lru_cache(maxsize=1_024)

@@ -38,10 +38,12 @@ class Slots(DenseSlots):
 
     def summary(self, tensor: Any, unit_axis: int | None = None, mask: Any = None) -> Slot:
         def summary() -> Any:
-            if private.is_compiling():
-                return kernel.summarize(tensor, unit_axis, mask)
-            self.forms.add(fusing.Form.of(source := Source(tensor, mask), unit_axis))
-            return fusing.summarize(source, unit_axis, self._compiled_rows)
+            if not private.is_compiling():
+                source, rows = Source(tensor, mask), self._compiled_rows
+                self.forms.add(form := fusing.Form.of(source, unit_axis))
+                if rows is not None and form.shapes(rows):
+                    return fusing.summarize(form, source, rows)
+            return kernel.summarize(tensor, unit_axis, mask)
 
         def skipped() -> Any:
             """XLA wants one shape from both branches, and drops what only gives that shape."""
