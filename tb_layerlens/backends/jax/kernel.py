@@ -67,6 +67,9 @@ class _Ops:
     def join(self, tensors: Sequence[Any]) -> Any:
         return jax.lax.concatenate([jnp.ravel(tensor) for tensor in tensors], 0)
 
+    def with_blanks(self, tensor: Any, count: int) -> Any:
+        return jax.lax.pad(tensor[None], False, [(0, count, 0), *[(0, 0, 0)] * tensor.ndim])
+
     def take(self, tensor: Any, places: Any) -> Any:
         stack = np.stack if isinstance(places, np.ndarray) else jnp.stack
         indexes = stack(reducing.unravel(places, tensor.shape), -1).astype(np.int32)

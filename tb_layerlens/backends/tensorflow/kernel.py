@@ -130,6 +130,9 @@ class _Ops:
     def finite_or(self, values: Any, fill: float) -> Any:
         return self.where(abs(values) < np.inf, values, fill)
 
+    def with_blanks(self, tensor: Any, count: Size) -> Any:
+        return tf.pad(tensor[None], [[0, count], *[[0, 0]] * tensor.shape.rank])
+
     def take(self, tensor: Any, places: Any) -> Any:
         return tf.gather(tf.reshape(tensor, [-1]), self.integers(places))
 

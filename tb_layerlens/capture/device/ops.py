@@ -102,6 +102,9 @@ class FusingOps(Ops, Protocol):
 
     def stack(self, tensors: Sequence[Any], axis: int) -> Any: ...
 
+    def with_blanks(self, tensor: Any, count: Size) -> Any:
+        """Behind it on a new first axis, that many tensors that are all false."""
+
     def reduce_together(
         self,
         operands: Sequence[Any],

@@ -17,6 +17,9 @@ LEAST_BUDGET = 32_000_000
 _STARTS = {Kind.COUNT: 0.0, Kind.SUM: 0.0, Kind.MIN: math.inf, Kind.MAX: -math.inf}
 _MOST_COUNTED = 2**24
 _CARRY = 2**22
+_ROWS_OF_A_BLOCK = 4_096
+# Below either, what XLA stores is within the budget.
+_LEAST_STORED_ROWS, _LEAST_STORED_VALUES = 640, LEAST_BUDGET // 24
 
 
 def fused(ops: FusingOps, terms: Terms, source: Source, keep: int | None) -> list[Any]:
@@ -54,11 +57,22 @@ def _counts_by_unit(ops: FusingOps, hits: Sequence[Any], axis: int) -> list[Any]
     A GPU's shared memory holds no more for a unit, so XLA would store the operands or fail to
     compile. On a CPU it stores the operand of a reduction that has only one.
     """
-    wide = ops.singles(ops.stack(hits, axis))
-    axes = [one for one in range(len(wide.shape)) if one not in (axis, axis + 1)]
+    blanks = _blanks(ops, ops.shape(hits[0]), axis)
+    wide = ops.singles(ops.with_blanks(ops.stack(hits, axis), blanks))
+    axes = [one for one in range(len(wide.shape)) if one not in (axis + 1, axis + 2)]
     add = functools.partial(_carried, ops.singles)
     parts = ops.reduce_together([wide, ops.zeros_like(wide)], [0.0, 0.0], add, axes)
     return list(map(ops.floats, parts))
+
+
+def _blanks(ops: Ops, shape: Sequence[Size], axis: int) -> Size:
+    """How many times to count nothing besides, so that a GPU has rows enough to share them out.
+
+    Else XLA gives all rows of a unit to one block, and stores the operand to spare that block work.
+    """
+    rows = math.prod(shape[one] for one in _axes(shape, axis))
+    matters = ops.smaller(rows // _LEAST_STORED_ROWS, math.prod(shape) // _LEAST_STORED_VALUES)
+    return ops.smaller(matters, 1) * (_ROWS_OF_A_BLOCK // -ops.smaller(-rows, -1))
 
 
 def _combined(ops: Ops, kind: Kind, one: Sequence[Any], other: Sequence[Any]) -> list[Any]:
