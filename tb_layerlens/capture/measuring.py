@@ -12,6 +12,7 @@ from tb_layerlens.capture.data import DataPool
 from tb_layerlens.capture.device import unpacking
 from tb_layerlens.capture.device.keeping import Summarized, estimated_update
 from tb_layerlens.capture.device.placement import is_small, sampled_examples, size_of
+from tb_layerlens.capture.device.shortage import MeasuredOnHostError
 from tb_layerlens.capture.device.transfer import Transfer
 from tb_layerlens.capture.internals import batch_statistics, heads_of
 from tb_layerlens.capture.observed import Measured, ObservedStep, Port, Slot, Tensor, loss_name
@@ -51,18 +52,18 @@ class StepValues:
         """What the device was asked to work out."""
         self._first_examples: dict[int, Any] = {}
         self._uses_device = arrays.has_devices
-        self.lacked_memory = False
-        """Whether the device had no room for our work, so that the host did it."""
+        self.fallback: MeasuredOnHostError | None = None
+        """Why the host did the device's work."""
 
     def record(self, step: int, examples: int | None, helpers: Executor) -> StepRecord:
         """`examples` is None unless a snapshot is wanted."""
         try:
             data, jobs = self._jobs(bool(examples))
         except Exception as error:
-            if not (self._uses_device and self._arrays.is_out_of_memory(error)):
+            if not self._uses_device:
                 raise
-            self.lacked_memory = True
-        if self.lacked_memory:  # Only here has the error let go of what was made so far.
+            self.fallback = MeasuredOnHostError(error, self._arrays)
+        if self.fallback:  # Only here has the error let go of what was made so far.
             self._uses_device, self._queued, self._first_examples = False, [], {}
             data, jobs = self._jobs(bool(examples))
         self._observed.read_numbers(self._transfer.array)

@@ -10,6 +10,7 @@ import numpy as np
 from tb_layerlens.capture.observed import Input, ObservedStep
 from tb_layerlens.capture.recent_steps import RecentSteps
 from tb_layerlens.capture.recorder import Recorder
+from tb_layerlens.failures import cause_of
 from tb_layerlens.findings.origins import BadInput, Faults, Locator
 from tb_layerlens.records import format, names, origin
 from tb_layerlens.records.measurement import Flag, Stats
@@ -86,9 +87,10 @@ class NanWatch:
                 why = "the steps did not replay the same"
             except Exception as error:
                 arrays = self._recorder.arrays
-                if not (arrays.has_devices and arrays.is_out_of_memory(error)):
-                    raise
                 why = "the device had no room for a replay"
+                if not (arrays.has_devices and arrays.is_out_of_memory(error)):
+                    why = f"the replay failed with {cause_of(error)}"
+                    self._recorder.observer.failures.append(error)
         sees_all = observed.has_all_layers
         sees_all = self._recorder.options.layers is None if sees_all is None else sees_all
         if record:

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 
 from tb_layerlens.capture import structure
 from tb_layerlens.capture.data import DataPool, find_data
-from tb_layerlens.capture.device.shortage import MeasuredOnHostError
 from tb_layerlens.capture.measuring import StepValues
 from tb_layerlens.capture.named_outline import NamedOutline
 from tb_layerlens.capture.naming import NamedWeight, Names
@@ -48,7 +47,7 @@ class Recorder:
         self.structure: Structure | None = None
         self.harmless = Harmless()
         self._helpers: Executor | None = None
-        self._lacked_memory = False
+        self._has_fallen_back = False
         self._courses: dict[tuple[object, ...], Mapping[int, Sequence[Feed]]] = {}
         """The data flow of each sequence of events that steps have had."""
         self._lack_feeds: set[tuple[object, ...]] = set()
@@ -86,9 +85,7 @@ class Recorder:
         examples = self.options.examples if snapshot and self.options.max_snapshot_bytes else None
         values, documents = self.values_of(observed), [*observed.documents]
         record = values.record(step, examples, self.helpers)
-        if values.lacked_memory and not self._lacked_memory:
-            self._lacked_memory = True
-            self.observer.failures.append(MeasuredOnHostError())
+        self.tell_of_fallback(values)
         if start is not None and start != self._pooled_from:
             self._pool, self._pooled_from, self._pooled_at = DataPool(), start, start
         is_early = self._pool.batches < _EARLY_BATCHES
@@ -102,6 +99,11 @@ class Recorder:
         if internals.attention or internals.normalization:
             documents.append(Document(format.INTERNALS, internals.to_json()))
         return replace(record, structure=self.structure, documents=documents)
+
+    def tell_of_fallback(self, values: StepValues) -> None:
+        if values.fallback and not self._has_fallen_back:
+            self._has_fallen_back = True
+            self.observer.failures.append(values.fallback)
 
     def take_data(self) -> list[Document]:
         """The data's facts, if batches have been added since they were last taken."""

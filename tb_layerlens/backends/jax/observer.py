@@ -13,7 +13,12 @@ from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.dense.observer import DenseObserver, Late, Seen, unseen
 from tb_layerlens.backends.keras.sightings import Settings
 from tb_layerlens.backends.keras.stale_traces import DifferentTraceError
-from tb_layerlens.capture.device.shortage import MadeRoomError, TooLargeError
+from tb_layerlens.capture.device.shortage import (
+    CannotRunError,
+    MadeRoomError,
+    NoExamplesError,
+    TooLargeError,
+)
 from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.protocols import NoHistory
 from tb_layerlens.failures import cause_of
@@ -104,9 +109,7 @@ class JaxObserver(DenseObserver):
             found = self._twin(state, data, logged, thoroughly) if self._is_jitted else None
             if isinstance(found, Exception):
                 totals, why = self.loss_totals(), cause_of(found)
-                # The user's own function takes over the memory of the weights.
-                if not self.arrays.has_devices:
-                    observed.weights_before = copy_of(observed.weights_before)
+                self._keep_from_own(observed)
             elif not (twin := found):
                 look = self._look(logged, thoroughly)._replace(step=self._own)
         except Exception as error:
@@ -114,7 +117,7 @@ class JaxObserver(DenseObserver):
             return logs, self._state, error
         see: Callable[[], Seen]
         if twin:
-            if logged and not is_again and self.arrays.has_devices:
+            if logged and not is_again:
                 logs, self._state, seen, totals = self._run_with_care(twin, state, data, observed)
             else:
                 room = None if is_again else observed
@@ -147,9 +150,10 @@ class JaxObserver(DenseObserver):
     def _run_with_care(
         self, twin: Twin, state: Any, data: Any, observed: ObservedStep
     ) -> tuple[Any, Any, Seen, Late | None]:
-        """A first run shows whether the device has room. A run that cannot be undone must fit."""
-        undo = None if twin.has_run else self._kept.undoing(state)
+        """A first run shows whether the twin compiles and fits. A later one must fit beforehand."""
+        undo = self._kept.undoing(state) if twin.takes_state and not twin.has_run else None
         found: Any = None
+        failure: Exception | None = None
         try:
             if undo or twin.fits(state, data):
                 found = twin(state, data)
@@ -158,19 +162,29 @@ class JaxObserver(DenseObserver):
                 twin.has_run = True
                 return found[0], found[1], found[2], None
         except Exception as error:
-            if not self.arrays.is_out_of_memory(error) or (_is_lost(state) and not undo):
+            is_full = self.arrays.is_out_of_memory(error)
+            if (twin.has_run and not is_full) or (_is_lost(state) and not undo):
                 raise
+            failure = None if is_full else CannotRunError(error)
         del found
-        self._make_room(observed)
+        if not failure:
+            self._make_room(observed)
+            failure = self._do_with_less(data) if twin.takes_state else TooLargeError()
         self._state = state = undo() if undo and _is_lost(state) else state
         key = next(key for key, one in self._twins.items() if one is twin)
         del self._twins[key]
-        if isinstance(shortage := self._do_with_less(data), TooLargeError):
-            self._failed[key] = shortage, _MOST_TRIES
+        if not isinstance(failure, NoExamplesError):
+            self._failed[key] = failure, _MOST_TRIES
+        self._keep_from_own(observed)
         totals = self.loss_totals()
-        logs, self._state = self._own(state, data)
-        self._report(shortage)
-        return logs, self._state, unseen(cause_of(shortage), True), totals
+        logs, self._state = self._own(state, data)  # If this raises too, the error was its own.
+        self._report(failure)
+        return logs, self._state, unseen(cause_of(failure), True), totals
+
+    def _keep_from_own(self, observed: ObservedStep) -> None:
+        """The user's own function takes over the memory of the weights, even on the host."""
+        if not self.arrays.has_devices:
+            observed.weights_before = copy_of(observed.weights_before)
 
     def _look(self, logged: bool, thoroughly: bool) -> Look:
         settings, arrays = self.settings, self.arrays

@@ -74,9 +74,11 @@ class Twin:
         shardings = (
             jax.tree.map(lambda one: one.sharding, state) if private.is_distributed() else None
         )
+        self.takes_state = look.settings.on_device or not look.is_logged
+        """Whether a run takes over the memory of its state."""
         self._function = jax.jit(
             twin,
-            donate_argnums=() if look.is_logged and not look.settings.on_device else 0,
+            donate_argnums=0 if self.takes_state else (),
             out_shardings=shardings and (None, shardings, None),
         )
         self.has_run = False

@@ -32,7 +32,7 @@ from tb_layerlens.backends.tensorflow.tracing.sightings import (
 )
 from tb_layerlens.backends.tensorflow.tracing.twins import Invocation
 from tb_layerlens.backends.tensorflow.variables import KnownVariables, ValuesBefore, counts_of
-from tb_layerlens.capture.device.shortage import MeasuredOnHostError, NotUndoneError
+from tb_layerlens.capture.device.shortage import NotUndoneError
 from tb_layerlens.capture.naming import Names
 from tb_layerlens.capture.observed import Batch, Numbers, ObservedStep
 from tb_layerlens.capture.protocols import Counts, History, LossScale, NoHistory
@@ -126,8 +126,8 @@ class TensorFlowObserver:
             if sightings and before:
                 observed = _observed(*self._outline(sightings, batch()), before, result)
                 observed.losses = read_losses(self.losses, self.loss_totals)
-                if before.keeper.lacked_memory:
-                    self._fail(MeasuredOnHostError())
+                if before.keeper.fallback:
+                    self._fail(before.keeper.fallback)
                 if not self._settings.on_device:
                     observed.read_numbers(ARRAYS.to_numpy)
             else:

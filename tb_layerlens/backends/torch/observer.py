@@ -20,7 +20,7 @@ from tb_layerlens.backends.torch.arrays import DIALECT, TorchArrays, send_for
 from tb_layerlens.backends.torch.history import TorchHistory, batch_bytes, undoing_passes
 from tb_layerlens.backends.torch.listener import BACKWARD_TARGETS, TorchListener
 from tb_layerlens.backends.torch.outliner import TorchOutliner, TorchSlots
-from tb_layerlens.capture.device.shortage import MeasuredOnHostError, TooLargeError
+from tb_layerlens.capture.device.shortage import TooLargeError
 from tb_layerlens.capture.observed import Feed, ObservedStep
 from tb_layerlens.capture.protocols import NoHistory
 from tb_layerlens.failures import cause_of
@@ -149,8 +149,8 @@ class TorchObserver(DenseObserver):
         return TorchSlots(TorchArrays(), settings, examples, self._has_keras_loss)
 
     def _outline(self, listener: TorchListener, slots: TorchSlots, data: Any) -> Seen:
-        if slots.reducer.lacked_memory:
-            self._report(MeasuredOnHostError())
+        if slots.reducer.fallback:
+            self._report(slots.reducer.fallback)
         sightings, batch = listener.sightings, name_batch(data, DIALECT)
         self._has_keras_loss = any(isinstance(one, SeenTerm) for one in sightings.seen)
         self._steps_to_follow -= 1

@@ -9,6 +9,7 @@ import torch
 from tb_layerlens.backends.keras.dense.arrays import dtype_of
 from tb_layerlens.backends.torch.arrays import TorchArrays
 from tb_layerlens.backends.torch.private import local_part
+from tb_layerlens.capture.device.shortage import MeasuredOnHostError
 from tb_layerlens.capture.observed import Measured
 from tb_layerlens.records.facts import Axes
 from tb_layerlens.records.measurement import Task
@@ -31,8 +32,8 @@ class Reducer:
 
     def __init__(self, arrays: TorchArrays, examples: int) -> None:
         self._arrays, self._examples = arrays, examples
-        self.lacked_memory = False
-        """Whether a device had no room for our work, so that the host did it."""
+        self.fallback: MeasuredOnHostError | None = None
+        """Why the host does a device's work."""
 
     def batch(
         self, tensor: Any, axes: Axes, has_units: bool, scale: Any = None, mask: Any = None
@@ -68,13 +69,11 @@ class Reducer:
 
     def _on_device(self, tensor: Any, unit_axis: int | None, mask: Any) -> Any:
         arrays = self._arrays
-        if arrays.has_devices and arrays.device_of(tensor) and not self.lacked_memory:
+        if arrays.has_devices and arrays.device_of(tensor) and not self.fallback:
             try:
                 return arrays.summarize(tensor, unit_axis, mask) if tensor.numel() else None
-            except Exception as error:
-                if not arrays.is_out_of_memory(error):
-                    raise
-                self.lacked_memory = True
+            except Exception as error:  # It may lack the memory, or an operation.
+                self.fallback = MeasuredOnHostError(error, arrays)
         return None
 
     def _array(self, tensor: Any, scale: Any) -> Any:
@@ -86,7 +85,7 @@ class Reducer:
         if not self._examples:
             return None
         first: Any = axes.first_examples(tensor, self._examples)
-        return first.to("cpu", copy=True) if self.lacked_memory else first.clone()
+        return first.to("cpu", copy=True) if self.fallback else first.clone()
 
 
 def _wide(tensor: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from tb_layerlens.capture.device import unpacking
 from tb_layerlens.capture.device.placement import is_small, size_of
 from tb_layerlens.capture.device.reducing import LEAST_BUDGET
+from tb_layerlens.capture.device.shortage import MeasuredOnHostError
 from tb_layerlens.capture.protocols import Arrays
 from tb_layerlens.records.measurement import Array, Flag, Measurement
 from tb_layerlens.records.measuring import measure
@@ -28,8 +29,8 @@ class WeightKeeper:
     def __init__(self, arrays: Arrays, snapshot: bool) -> None:
         self._arrays, self._snapshot = arrays, snapshot
         self._room: float | None = None
-        self.lacked_memory = False
-        """Whether the device had less room than the budget, so that the host kept a weight."""
+        self.fallback: MeasuredOnHostError | None = None
+        """Why the host kept a weight that the budget had room for."""
 
     def keep(self, variables: Sequence[Any]) -> list[Any]:
         """For each, its value or `Summarized`. The smallest get the room."""
@@ -55,9 +56,7 @@ class WeightKeeper:
                 if at not in kept and not self._snapshot:
                     kept[at] = Summarized(arrays.summarize(value))
         except Exception as error:
-            if not arrays.is_out_of_memory(error):
-                raise
-            self.lacked_memory = True
+            self.fallback = MeasuredOnHostError(error, arrays)
         return [
             kept[at] if at in kept else np.array(arrays.to_numpy(value))
             for at, value in enumerate(values)

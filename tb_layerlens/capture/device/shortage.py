@@ -1,8 +1,10 @@
-"""What is said when a device has no memory left for our part of a step."""
+"""What is said when a device cannot do our part of a step, mostly for lack of memory."""
 
 from collections.abc import Iterable, Sequence
 
+from tb_layerlens.capture.protocols import Arrays
 from tb_layerlens.errors import LayerLensError
+from tb_layerlens.failures import cause_of
 
 
 def examples_take_much(examples: int, batch_shapes: Iterable[Sequence[int]]) -> bool:
@@ -28,11 +30,23 @@ class TooLargeError(LayerLensError):
         )
 
 
-class MeasuredOnHostError(LayerLensError):
-    def __init__(self) -> None:
+class CannotRunError(LayerLensError):
+    """A compiler that takes the user's step may still refuse it with our ops in it."""
+
+    def __init__(self, error: Exception) -> None:
         super().__init__(
-            "the device ran out of memory, so the host measured the step, which is slower"
+            "the step did not run with the measurements in it, so for batches of this shape only "
+            f"the weights are logged ({cause_of(error)})"
         )
+
+
+class MeasuredOnHostError(LayerLensError):
+    """It keeps nothing of `error`, whose frames hold the device's tensors."""
+
+    def __init__(self, error: Exception, arrays: Arrays) -> None:
+        is_full = arrays.is_out_of_memory(error)
+        what = "ran out of memory" if is_full else f"failed at our work ({cause_of(error)})"
+        super().__init__(f"the device {what}, so the host measured the step, which is slower")
 
 
 class MadeRoomError(LayerLensError):

@@ -14,7 +14,6 @@ from tb_layerlens.backends.keras.sightings import SeenLoss, Settings, Sightings,
 from tb_layerlens.backends.keras.tree import layers_within, own_variables
 from tb_layerlens.capture.device.keeping import WeightKeeper
 from tb_layerlens.capture.device.shortage import (
-    MeasuredOnHostError,
     NoExamplesError,
     TooLargeError,
     examples_take_much,
@@ -155,8 +154,8 @@ class DenseObserver(ABC):
             keeper = WeightKeeper(self.arrays, self._has_snapshot or is_again)
             values = keeper.keep(variables)
             observed.weights_before = dict(zip(map(id, variables), values, strict=True))
-            if keeper.lacked_memory:
-                self._report(MeasuredOnHostError())
+            if keeper.fallback:
+                self._report(keeper.fallback)
             counts = {k: self._number_now(self.value_of(v)) for k, v in self._counters().items()}
             observed.unread = Numbers(
                 (), None if rate is None else self._number_now(rate), counts, {}

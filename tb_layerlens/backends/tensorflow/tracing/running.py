@@ -19,16 +19,18 @@ from tb_layerlens.backends.tensorflow.tracing.twins import (
     trace_twin,
 )
 from tb_layerlens.capture.device.shortage import (
+    CannotRunError,
     NoExamplesError,
     NotUndoneError,
     TooLargeError,
     examples_take_much,
 )
 
-# What our own part of a twin can raise: a missing kernel or too little memory.
+# What our own part of a twin can raise without XLA: a kernel is missing or fails, or lacks memory.
 _OUR_OP_ERRORS: tuple[Any, ...] = (
     tf.errors.UnimplementedError,
     tf.errors.NotFoundError,
+    tf.errors.InternalError,
     tf.errors.ResourceExhaustedError,
 )
 _MOST_TRIES = 4
@@ -63,6 +65,9 @@ class TwinRunner:
         if twin and twin.too_large and _covers(_shapes(call), twin.too_large):
             self._report(TooLargeError())
             return None
+        if twin and (refusal := twin.refused.get(_shapes(call))):
+            self._report(refusal)
+            return None
         return twin and (self._faster(twin, call) or twin)
 
     def run(
@@ -82,8 +87,8 @@ class TwinRunner:
         shapes, ours = _shapes(call), _OUR_OP_ERRORS if not twin.has_run else _OUR_OP_ERRORS[-1:]
         is_new = not any(_covers(own, shapes) for own in twin.largest)
         kept = state_before(call) if is_new and (is_logged or not twin.has_run) else None
-        if private.is_xla(call.function) and not twin.has_run:
-            ours = (*ours, tf.errors.InvalidArgumentError)
+        if (is_xla := private.is_xla(call.function)) and shapes not in twin.logged_runs:
+            ours = (tf.errors.OpError,)  # It compiles now, and may fail in any way.
         try:
             result, tensors = twin.run(call)
         except ours as error:
@@ -105,13 +110,19 @@ class TwinRunner:
         may_shrink = (
             is_out_of_memory and not call.trace.is_noisy and self._settings_for(call).on_device
         )
+        may_watch_less = twin.watches and kept is not None and not twin.largest
+        may_suit_others = not call.trace.is_noisy and (
+            twin.largest or (is_xla and not (is_out_of_memory or may_watch_less))
+        )
         if may_shrink and examples_take_much(self._settings.examples, shapes):
             self._settings, failure = replace(self._settings, examples=0), NoExamplesError()
-        elif twin.largest and not call.trace.is_noisy:
+        elif may_suit_others and is_out_of_memory:
             twin.too_large, failure = shapes, TooLargeError()
+        elif may_suit_others:
+            twin.refused[shapes] = failure = CannotRunError(failure)
         else:
             self._fail(call, failure, _MOST_TRIES)
-            if twin.watches and kept is not None and not twin.largest:
+            if may_watch_less:
                 modest = TwinRunner(replace(self._settings, watches=False), lambda _: None)
                 call.trace.twins[self._key(call)] = _NOT_TRIED
                 if other := modest.twin_of(call):

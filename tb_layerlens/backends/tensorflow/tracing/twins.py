@@ -57,6 +57,8 @@ class Twin:
     largest: Sequence[Shapes] = ()
     """Of the arguments that it has had room for."""
     too_large: Shapes | None = None
+    refused: dict[Shapes, Exception] = field(default_factory=dict)
+    """Why XLA could not compile it for these arguments."""
     logged_runs: Counter[Shapes] = field(default_factory=Counter)
     faster: dict[Shapes, "Twin | None"] = field(default_factory=dict)
     """For the usual arguments, a twin whose kernel is compiled. None if that has failed."""

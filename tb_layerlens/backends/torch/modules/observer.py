@@ -15,7 +15,6 @@ from tb_layerlens.backends.torch.modules.replay import OneStepHistory
 from tb_layerlens.backends.torch.modules.sightings import Phase
 from tb_layerlens.backends.torch.modules.step import Setting, Step
 from tb_layerlens.backends.torch.modules.tree import ModuleTree
-from tb_layerlens.capture.device.shortage import MeasuredOnHostError
 from tb_layerlens.capture.observed import ObservedStep, Outline, SpoiltGradients
 from tb_layerlens.capture.protocols import Counts, History, LossScale
 from tb_layerlens.capture.recorder import Recorder
@@ -64,7 +63,7 @@ class ModuleObserver:
         self._habits: Sequence[Document] = ()
         self._last: tuple[object, Outline] | None = None
         self._earlier = _Unread()
-        self._has_lacked_memory = self._has_told_of_shards = False
+        self._has_fallen_back = self._has_told_of_shards = False
 
     @property
     def worker(self) -> int:
@@ -146,9 +145,9 @@ class ModuleObserver:
         if setting.tree.is_sharded and not (self._has_told_of_shards or self.worker):
             self._has_told_of_shards = True
             observed.documents = [*observed.documents, Document(format.NOTE, {"message": _SHARDED})]
-        if step.lacked_memory and not self._has_lacked_memory:
-            self._has_lacked_memory = True
-            self.failures.append(MeasuredOnHostError())
+        if step.fallback and not self._has_fallen_back:
+            self._has_fallen_back = True
+            self.failures.append(step.fallback)
 
     def _reused(self, outline: Outline, heard: ModuleListener) -> Outline:
         """That of the step before if it is the same, so that the core need not plan it again."""

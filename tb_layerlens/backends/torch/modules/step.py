@@ -99,8 +99,9 @@ class Step(FailsQuietly):
         return sum(one() is None for one in self._passes)
 
     @property
-    def lacked_memory(self) -> bool:
-        return self._reducer.lacked_memory
+    def fallback(self) -> Exception | None:
+        """Why the host did a device's work."""
+        return self._reducer.fallback or self._keeper.fallback
 
     @property
     def was_updated_by_hand(self) -> bool:
