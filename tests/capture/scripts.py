@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import tb_layerlens as ll
+from tb_layerlens.capture.recorder import Recorder
 
 X = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
 Y = np.random.default_rng(1).normal(size=(32, 2)).astype("float32")
@@ -52,10 +53,14 @@ def never_closed(log_dir):
         step()
 
 
-def mirrored(log_dir):
+def two_replicas():
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+def mirrored(log_dir):
+    strategy = two_replicas()
 
     def make():
         with strategy.scope():
@@ -63,6 +68,34 @@ def mirrored(log_dir):
 
     fit_twice(f"{log_dir}/fit", make)
     own_loop(strategy, f"{log_dir}/loop", watches=True)
+
+
+def wide_data():
+    """Half a batch of 512 is just too large to cross whole."""
+    return np.split(np.random.default_rng(2).normal(size=(1_024, 520)).astype("float32"), 2, 1)
+
+
+def mirrored_on_devices(log_dir):
+    strategy, places, record = two_replicas(), [], Recorder.record
+
+    def spy(recorder, observed, *args):
+        places.append([(tuple(one.shape), one.backing_device[-5:]) for one in observed.tensors])
+        return record(recorder, observed, *args)
+
+    weights, Recorder.record = [], spy
+    for callbacks in ([], [ll.LayerLens(log_dir, examples=3, strict=True)]):
+        tf.keras.utils.set_random_seed(3)
+        with strategy.scope():
+            model = tf.keras.Sequential([tf.keras.Input([260]), tf.keras.layers.Dense(260)])
+            model.compile("sgd", "mse")
+        model.fit(*wide_data(), 512, shuffle=False, verbose=0, callbacks=callbacks)
+        weights.append(model.get_weights())
+    np.testing.assert_equal(*weights)
+    first, second = places
+    # Summaries stay with their replica. Examples go to the host, and only for a snapshot.
+    assert {place for shape, place in first if len(shape) == 1} == {"CPU:0", "CPU:1"}
+    assert [place for shape, place in first if shape == (3, 260)] == ["CPU:0"] * 4
+    assert (3, 260) not in dict(second)
 
 
 def own_loop(strategy, log_dir, watches):

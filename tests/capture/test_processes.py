@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 
 import tb_layerlens as ll
+from tb_layerlens.capture.device import placement
 from tb_layerlens.records.measurement import Flag
-from tests.capture.scripts import BATCH, X, Y, dense_model
+from tests.capture.scripts import BATCH, X, Y, dense_model, wide_data
 from tests.conformance.oracle import assert_stats
 
 pytestmark = pytest.mark.slow
@@ -64,7 +65,18 @@ def test_mirrored_replicas_merge_into_the_whole_batch(tmp_path):
     assert_whole_batch(ll.read(tmp_path / "loop"), step=0)
 
 
-def test_two_workers_show_as_one_run(tmp_path):
+def test_mirrored_replicas_are_measured_on_their_devices(tmp_path):
+    run_scripts("mirrored_on_devices", tmp_path, {placement.FORCE: "1"})
+    run, (x, y) = ll.read(tmp_path), (one[:512].astype("float64") for one in wide_data())
+    (name,) = run.names("activation")
+    out = x @ run.tensor(f"{name}/kernel", "weight", 0)
+    assert_stats(run, name, "activation", 0, out, 2e-5)
+    assert_stats(run, name, "activation_gradient", 0, 2 * (out - y) / out.size, 2e-5)
+    np.testing.assert_allclose(run.tensor(name, "activation", 0), out[:3], atol=1e-5)
+
+
+@pytest.mark.parametrize("is_forced", ["", "1"], ids=["host", "device"])
+def test_two_workers_show_as_one_run(tmp_path, is_forced):
     with socket.socket() as one, socket.socket() as other:
         for listener in (one, other):
             listener.bind(("127.0.0.1", 0))
@@ -72,7 +84,8 @@ def test_two_workers_show_as_one_run(tmp_path):
     configs = [
         {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": i}} for i in (0, 1)
     ]
-    run_scripts("worker", tmp_path, *({"TF_CONFIG": json.dumps(config)} for config in configs))
+    environments = ({"TF_CONFIG": json.dumps(one), placement.FORCE: is_forced} for one in configs)
+    run_scripts("worker", tmp_path, *environments)
     assert list(ll.runs(tmp_path)) == ["both", "chief"]
     run = ll.read(tmp_path / "both")
     assert (run.steps, [attempt.workers for attempt in run.attempts]) == ([0, 2], [2])

@@ -120,13 +120,24 @@ def test_examples_that_no_snapshot_has_room_for_are_not_kept(
     monkeypatch.setattr(Recorder, "record", spy)
     # The hidden layer's activations take 104,000 bytes, and so do their gradients.
     train(callbacks=lens(tmp_path, examples=100, max_snapshot_bytes=room))
-    assert [one.count((100, 260)) for one in shapes] == [kept] * 3
+    later = kept if FRAMEWORK == "jax" else 0  # Only the first step has a snapshot.
+    assert [one.count((100, 260)) for one in shapes] == [kept, later, later]
     run = ll.read(tmp_path)
     assert_same_run(run, on_host[1])
     if kept == 1:
         assert "snapshots were cut" in str(run.problems)
         with pytest.raises(ll.NotLoggedError):
             run.tensor("hidden", "activation", 0)
+
+
+def test_a_replay_brings_the_examples_of_a_nans_step(tmp_path, force):
+    force()
+    kernel, bias, *_ = train(data=(X[:512], Y[:512]))
+    y = Y.copy()
+    y[600] = np.nan
+    train(data=(X, y), callbacks=lens(tmp_path))
+    wanted = np.maximum(X[512:514] @ kernel + bias, 0)
+    assert_close([ll.read(tmp_path).tensor("hidden", "activation", 2)], [wanted])
 
 
 def test_tensors_on_the_host_stay_there_beside_a_device(tmp_path, monkeypatch, on_host):

@@ -103,6 +103,7 @@ class TensorFlowObserver:
                     self.arrays, known, snapshot, not self._settings.is_validation
                 )
             self._before.keep(self._settings.names.model)
+            self._runner.wants_examples = snapshot
         run: Any = twins.run_nested if self._settings.is_probe else self._intercept
         self._sightings = GraphSightings(
             self._settings, run, self._before.keep if self._before else None
@@ -256,6 +257,7 @@ class TensorFlowObserver:
             before = ValuesBefore(self.arrays, KnownVariables())
             for thing in (settings.names.model, twin.outlined, *twin.outlined.optimizers):
                 before.keep(thing)
+            twin.switch(measuring=True, examples=True)
             result, tensors = twin.run(call)
             observed = _observed(twin.outlined, tensors, before, result)
             observed.read_numbers(ARRAYS.to_numpy)

@@ -145,9 +145,9 @@ def is_stateful(op_type: str) -> bool:
     return definition is not None and bool(definition.is_stateful)
 
 
-def switch() -> Any:
+def switch(on_host: bool = False) -> Any:
     """A boolean variable that no variable creator, strategy or tape gets to know of."""
-    with tf.init_scope():
+    with tf.init_scope(), tf.device("CPU:0") if on_host else contextlib.nullcontext():
         return resource_variable_ops.ResourceVariable(False, trainable=False)
 
 

@@ -50,6 +50,10 @@ class DenseSlots:
         """Not as a view, which would keep all of the tensor alive."""
         return tensor[:count]
 
+    def examples(self, tensor: Any, count: int) -> Any:
+        """For a snapshot."""
+        return self.first_rows(tensor, count)
+
     def shape(self, tensor: Any) -> Shape | Slot:
         return tuple(tensor.shape)
 
@@ -71,7 +75,7 @@ class DenseSlots:
 
     def _first_examples(self, values: Any) -> Any:
         device = self._arrays.device_of(values)
-        first = self.first_rows(values, self._examples if self._room[device] > 0 else 0)
+        first = self.examples(values, self._examples if self._room[device] > 0 else 0)
         (batch, *others), dtype, _ = self._arrays.describe(values)
         rows = min(self._examples, batch or 1)  # It may be left open.
         self._room[device] -= size_of([rows, *others]) * np.dtype(dtype).itemsize

@@ -21,7 +21,7 @@ from tb_layerlens.backends.tensorflow.tracing.sightings import (
     Sighting,
     stored_values,
 )
-from tb_layerlens.backends.tensorflow.tracing.slots import Slots
+from tb_layerlens.backends.tensorflow.tracing.slots import Slots, Switches
 from tb_layerlens.backends.tensorflow.tracing.tap_variables import first_taps
 from tb_layerlens.capture.observed import (
     Argument,
@@ -43,11 +43,11 @@ def make_outline(
     sightings: GraphSightings,
     find_flows: Callable[[], FoundFlows],
     is_reused: bool,
-    switch: Any = None,
+    switches: Switches | None = None,
     eager_ops: Sequence[EagerOp] = (),
 ) -> tuple[Outlined, list[Any]]:
     """Call it where the sightings' tensors live: in a trace, before the trace ends."""
-    slots = Slots(sightings.settings, switch)
+    slots = Slots(sightings.settings, switches or Switches())
     outliner = _Outliner(sightings, slots)
     with private.off_the_tapes():
         events = [event for one in sightings.seen for event in outliner.events(one)]
@@ -55,7 +55,7 @@ def make_outline(
     starts = list(outliner.starts.values())
     flows = functools.cache(lambda: _through_functions(find_flows(), starts, inner))
     optimizers = list(sightings.optimizers.values())
-    switches = [one for outlined in inner.values() for one in outlined.switches]
+    inner_switches = [one for outlined in inner.values() for one in outlined.switches]
     taps = first_taps(sightings.seen, sightings.graph, eager_ops)
     trained = (
         g.variable for one in events if taps and isinstance(one, Loss) for g in one.gradients
@@ -66,7 +66,7 @@ def make_outline(
         Outline(events, lambda: flows().into, *facts, is_reused, tap_of=tap_of),
         flows,
         optimizers,
-        switches if switch is None else [*switches, switch],
+        [*inner_switches, switches] if switches else inner_switches,
         sightings.strategy,
         taps,
         frozenset(slots.forms).union(*(one.forms for one in inner.values())),

@@ -49,6 +49,8 @@ class TwinRunner:
     def __init__(self, settings: Settings, report: Callable[[Exception], None]) -> None:
         self._settings = settings
         self._report = report
+        self.wants_examples = True
+        """Whether the next logged step may get a snapshot."""
 
     def twin_of(self, call: Invocation) -> Twin | None:
         twins, key = call.trace.twins, self._key(call)
@@ -83,7 +85,7 @@ class TwinRunner:
         Only running it shows whether a twin can run, and has room for a batch larger than all
         before. If not, the step is undone and done again.
         """
-        twin.measure(is_logged)
+        twin.switch(is_logged, is_logged and self.wants_examples)
         shapes, ours = _shapes(call), _OUR_OP_ERRORS if not twin.has_run else _OUR_OP_ERRORS[-1:]
         is_new = not any(_covers(own, shapes) for own in twin.largest)
         kept = state_before(call) if is_new and (is_logged or not twin.has_run) else None

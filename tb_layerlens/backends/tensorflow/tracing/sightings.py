@@ -32,7 +32,7 @@ class Outlined:
     flows: Callable[[], Flows]
     optimizers: Sequence[Any]
     switches: Sequence[Any]
-    """Variables that turn the device's measuring on and off."""
+    """Each trace's `Switches`."""
     strategy: Any
     first_taps: Mapping[int, str]
     """By the `tensor_id` of a variable's handle, the tap that it flows into first."""

@@ -1,6 +1,7 @@
 """The tensors that leave a step, each in a slot that the outline points to."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,20 +17,39 @@ from tb_layerlens.records.measurement import NO_FLAGS, Flag
 from tb_layerlens.records.structure import Shape
 
 
-class Slots(DenseSlots):
-    """`switch` is a variable that turns the device's work off."""
+class Switches(NamedTuple):
+    """Variables with which one trace does more or less on a device. None is always on."""
 
-    def __init__(self, settings: Settings, switch: Any = None) -> None:
+    measuring: Any = None
+    examples: Any = None
+
+
+class Slots(DenseSlots):
+    def __init__(self, settings: Settings, switches: Switches) -> None:
         super().__init__(ARRAYS, settings)
-        self._switch, self._compiled_rows = switch, settings.compiled_rows
+        self._switches, self._compiled_rows = switches, settings.compiled_rows
         self.forms: set[fusing.Form] = set()
         """Of the tensors that are measured outside XLA."""
 
-    def first_rows(self, tensor: Any, count: int) -> Any:
+    def first_rows(self, tensor: Any, count: Any) -> Any:
         if private.is_compiling():
             return tensor[:count]
-        with tf.device(tensor.device):
-            return tf.gather(tensor, tf.range(tf.minimum(tf.shape(tensor, tf.int64)[0], count)))
+        with tf.device(tensor.device):  # As int32 the places stay on the host, which sizes need.
+            return tf.gather(tensor, tf.range(tf.minimum(tf.shape(tensor)[0], count)))
+
+    def examples(self, tensor: Any, count: int) -> Any:
+        """They go to the host at once, so that the device need not hold them through the step."""
+        if self._switches.examples is None or private.is_compiling():
+            return self.first_rows(tensor, count)
+        rows = self.first_rows(tensor, self._wanted_examples if count else 0)
+        with tf.device(_host_of(tensor)):
+            # The graph optimizer would remove an identity, and so the move.
+            return tf.ensure_shape(rows, rows.shape)
+
+    @functools.cached_property
+    def _wanted_examples(self) -> Any:
+        with tf.device(self._switches.examples.device):
+            return tf.cast(self._switches.examples, tf.int32) * self._examples
 
     def shape(self, tensor: Any) -> Shape | Slot:
         if isinstance(tensor, np.ndarray | tf.RaggedTensor) or tensor.shape.is_fully_defined():
@@ -51,9 +71,9 @@ class Slots(DenseSlots):
 
         found = tf.float64 if tensor.dtype == tf.float64 else tf.float32
         with tf.device(tensor.device):  # A replica's tensor is measured on the replica's device.
-            if self._switch is None:
+            if self._switches.measuring is None:
                 return self.add(summary())
-            made = tf.cond(self._switch, summary, skipped)
+            made = tf.cond(self._switches.measuring, summary, skipped)
         return self.add(private.without_evaluating_inputs(made))
 
     def measured(self, tensor: Any, flags: Flag, unit_axis: int | None, mask: Any) -> Tensor:
@@ -61,6 +81,10 @@ class Slots(DenseSlots):
         flags |= Flag.SPARSE if isinstance(tensor, tf.SparseTensor) else NO_FLAGS
         covers = values is tensor and _may_cover(mask, values)
         return self._measured(values, flags, unit_axis, mask if covers else None)
+
+
+def _host_of(tensor: Any) -> Any:
+    return tf.DeviceSpec.from_string(tensor.device).replace(device_type="CPU", device_index=0)
 
 
 def _may_cover(mask: Any, values: Any) -> bool:

@@ -27,6 +27,7 @@ from tb_layerlens.backends.tensorflow.tracing.loss_outputs import WithLosses
 from tb_layerlens.backends.tensorflow.tracing.ordering import keep_pace
 from tb_layerlens.backends.tensorflow.tracing.outlining import make_outline
 from tb_layerlens.backends.tensorflow.tracing.sightings import Outlined
+from tb_layerlens.backends.tensorflow.tracing.slots import Switches
 from tb_layerlens.backends.tensorflow.tracing.traces import Trace, draws_noise
 
 Shapes = Sequence[tuple[int, ...]]
@@ -53,7 +54,7 @@ class Twin:
     watches: bool
     is_faster: bool = False
     has_run: bool = False
-    is_measuring: bool = False
+    switched_on: tuple[bool, bool] = False, False
     largest: Sequence[Shapes] = ()
     """Of the arguments that it has had room for."""
     too_large: Shapes | None = None
@@ -69,11 +70,13 @@ class Twin:
         self.has_run = True
         return result, list(tensors)
 
-    def measure(self, on: bool) -> None:
-        if on != self.is_measuring:
-            self.is_measuring = on
-            for switch in self.outlined.switches:
-                switch.assign(on)
+    def switch(self, measuring: bool, examples: bool) -> None:
+        if (measuring, examples) != self.switched_on:
+            self.switched_on = measuring, examples
+            for switches in self.outlined.switches:
+                for variable, on in zip(switches, self.switched_on, strict=True):
+                    if variable is not None:
+                        variable.assign(on)
 
 
 class _Dispatch(NamedTuple):
@@ -141,7 +144,12 @@ def _retraces_alike(call: Invocation, settings: Settings, theirs: Fingerprint) -
 
 def _trace(call: Invocation, settings: Settings, run_function: Callable[..., Any]) -> Twin:
     trace, step = call.trace, private.python_function_of(call.function)
-    switch = private.switch() if trace.is_noisy and settings.on_device else None
+    # Under XLA a variable cannot decide a shape.
+    may_omit_examples = settings.on_device and not private.is_xla(call.function)
+    switches = Switches(
+        private.switch() if trace.is_noisy and settings.on_device else None,
+        private.switch(on_host=True) if may_omit_examples else None,
+    )
     is_under_a_tape = private.any_tape_records()
     outlines = []
 
@@ -163,7 +171,7 @@ def _trace(call: Invocation, settings: Settings, run_function: Callable[..., Any
         results = tf.nest.flatten(result, expand_composites=True)
         flows = functools.partial(find_flows, sightings.seen, arguments, results)
         step_ops = graph.get_operations()
-        outlined, tensors = make_outline(sightings, flows, True, switch)
+        outlined, tensors = make_outline(sightings, flows, True, switches)
         outlines.append(outlined)
         tensors = [tf.constant(one) if isinstance(one, np.ndarray) else one for one in tensors]
         if not private.is_xla(call.function):
