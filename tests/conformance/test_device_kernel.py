@@ -147,6 +147,14 @@ class TestEqualToTheHost:
         mask = random.random(array.shape[:2]) < 0.8
         assert_same(*both(mode, array.astype("float32"), -1, mask))
 
+    @pytest.mark.slow
+    def test_few_rows_of_many_units(self, mode):
+        """XLA is given blank rows besides."""
+        random = np.random.default_rng(2)
+        array = random.normal(size=(7, 100, 2_000)).clip(0, 1).astype("float32")
+        assert_same(*both(mode, array, -1, random.random(array.shape[:2]) < 0.8))
+        assert_same(*both(mode, array.transpose(0, 2, 1).copy(), 1))
+
     def test_a_change(self, mode):
         old = VALUES.astype("float32")
         assert_same(*both(mode, old + old[::-1] * np.float32(1e-4), minus=old))
