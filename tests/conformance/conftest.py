@@ -10,6 +10,8 @@ from importlib.machinery import ModuleSpec
 
 import pytest
 
+from tb_layerlens.capture.device import placement
+
 
 class WithoutTensorFlow:
     """An import hook. Keras may try the import and do without; we must not even try."""
@@ -47,6 +49,12 @@ def compile_each_program_once(tmp_path_factory):
         config.update("jax_persistent_cache_min_compile_time_secs", 0)
         compilation_cache.set_cache_dir(str(tmp_path_factory.mktemp("compiled")))
         compilation_cache.reset_cache()
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Once it is called, the CPU stands in for a device."""
+    return lambda: monkeypatch.setenv(placement.FORCE, "1")
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,6 @@ import keras
 import pytest
 
 import tb_layerlens as ll
-from tb_layerlens.capture.device import placement
 from tb_layerlens.capture.recent_steps import RecentSteps
 from tests.conformance.autodiff import BACKEND
 from tests.conformance.oracle import Case, why
@@ -20,11 +19,6 @@ from tests.conformance.test_device_path import (
 
 compiled_only = pytest.mark.skipif(BACKEND == "torch", reason="It is about compiled steps.")
 REFUSAL = "ptxas: too much shared data"
-
-
-@pytest.fixture
-def force(monkeypatch):
-    return lambda: monkeypatch.setenv(placement.FORCE, "1")
 
 
 def internal_error():

@@ -8,7 +8,7 @@ import pytest
 
 import tb_layerlens as ll
 from tb_layerlens.capture import replay_limits
-from tb_layerlens.capture.device import keeping, placement
+from tb_layerlens.capture.device import keeping
 from tb_layerlens.capture.protocols import Memory
 from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.capture.schedule import Schedule
@@ -44,11 +44,6 @@ def train(build=dense, data=(X, Y), callbacks=(), optimizer=keras.optimizers.SGD
 
 def lens(path, **options):
     return [ll.LayerLens(path, **{"strict": True, **options})]
-
-
-@pytest.fixture
-def force(monkeypatch):
-    return lambda: monkeypatch.setenv(placement.FORCE, "1")
 
 
 @pytest.fixture(scope="module")

@@ -34,14 +34,14 @@ class Slots(DenseSlots):
     def first_rows(self, tensor: Any, count: Any) -> Any:
         if private.is_compiling():
             return tensor[:count]
-        with tf.device(tensor.device):  # As int32 the places stay on the host, which sizes need.
+        with tf.device(tensor.device):  # A GPU leaves int32 to the host, and is not waited for.
             return tf.gather(tensor, tf.range(tf.minimum(tf.shape(tensor)[0], count)))
 
     def examples(self, tensor: Any, count: int) -> Any:
         """They go to the host at once, so that the device need not hold them through the step."""
-        if self._switches.examples is None or private.is_compiling():
+        if not count or self._switches.examples is None or private.is_compiling():
             return self.first_rows(tensor, count)
-        rows = self.first_rows(tensor, self._wanted_examples if count else 0)
+        rows = self.first_rows(tensor, self._wanted_examples)
         with tf.device(_host_of(tensor)):
             # The graph optimizer would remove an identity, and so the move.
             return tf.ensure_shape(rows, rows.shape)
