@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, get_opaque_trace_state
 
 from tb_layerlens.backends.hooks import Original, Target
+from tb_layerlens.backends.jax.exits import Arrived, Exits
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.dense.listener import DenseListener, Gradients
-from tb_layerlens.backends.keras.sightings import SeenCall, SeenInput, SeenLoss, SeenTerm, Sightings
+from tb_layerlens.backends.keras.sightings import SeenLoss, Sightings
 from tb_layerlens.backends.random_numbers import StandInRandom
 from tb_layerlens.capture.observed import Batch, Feed
 
@@ -31,9 +32,7 @@ class JaxListener(DenseListener, StandInRandom):
         self.variables = variables
         self._trace = get_opaque_trace_state()
         self._held: list[Any] = []
-        self._inner: list[Any] = []
-        self._outer: dict[int, Any] = {}
-        """By the id of a tensor that lived within a gradient, its value outside."""
+        self._exits = Exits()
         self._token: Any = None
         """Within a gradient: a number that it is also taken for, so that it reaches all outputs."""
         self._loss: SeenLoss | None = None
@@ -88,8 +87,8 @@ class JaxListener(DenseListener, StandInRandom):
             is_training = self.sightings.settings.is_probe or any(v is not None for v in variables)
             if not is_training or self.is_differentiating or not self.is_in_own_graph:
                 return original(function, argnums, has_aux, **kw)(*args, **kwargs)
-            first = len(self.sightings.seen)
-            forward = functools.partial(self._forward, function, has_aux, first)
+            arrivals: list[Arrived] = []
+            forward = functools.partial(self._forward, function, has_aux, arrivals)
             wanted = (0, *(number + 1 for number in numbers))
             try:
                 (value, (aux, outer)), (_, *gradients) = original(forward, wanted, True, **kw)(
@@ -101,8 +100,7 @@ class JaxListener(DenseListener, StandInRandom):
             with self.sightings.own_work():
                 assert loss
                 self._after_backward()
-                self._held += self._inner
-                self._outer.update(zip(map(id, self._inner), outer, strict=True))
+                arrivals.pop()(outer)
                 pairs = zip(variables, jax.tree.leaves(gradients), strict=True)
                 trained = [(variable, one) for variable, one in pairs if variable is not None]
                 loss.variables, loss.gradients = [v for v, _ in trained], [g for _, g in trained]
@@ -121,28 +119,34 @@ class JaxListener(DenseListener, StandInRandom):
         return found
 
     def take_outer(self) -> None:
-        outer = self._outer
-        _replace_tensors(self.sightings.seen, lambda one: outer.get(id(one), one))
+        self._exits.take_outer(self.sightings.seen)
 
     def _forward(
-        self, function: Any, has_aux: bool, first: int, token: Any, /, *args: Any, **kwargs: Any
+        self,
+        function: Any,
+        has_aux: bool,
+        arrivals: list[Arrived],
+        token: Any,
+        /,
+        *args: Any,
+        **kw: Any,
     ) -> Any:
         """What the layers gave belongs to the gradient's own trace, and leaves it as `aux`."""
+        first, more = len(self.sightings.seen), list[Any]()
         outside, self._trace, self._token = self._trace, get_opaque_trace_state(), token
         try:
-            result = function(*args, **kwargs)
+            result = function(*args, **kw)
         finally:
             self._trace, self._token = outside, None
         value, aux = result if has_aux else (result, None)
-        self._inner = []
         with self.sightings.own_work():
             self._loss = self._new_loss(value)
-            _replace_tensors(self.sightings.seen[first:], self._note_inner)
-        return value, (aux, self._inner)
+            more, arrived = self._exits.leave(self.sightings.seen[first:])
+            arrivals.append(arrived)
+        return value, (aux, more)
 
-    def _note_inner(self, tensor: Any) -> Any:
-        self._inner.append(tensor)
-        return tensor
+    def _outer_key(self, tensor: Any) -> int:
+        return id(self._exits.outer(tensor))
 
     def _scale_of(self, original: Original, optimizer: Any) -> Any:
         """Without an op, which the user's own step would not have."""
@@ -175,23 +179,3 @@ class JaxListener(DenseListener, StandInRandom):
             value = getattr(output, "primal", None)
             if value is not None and all(value is not one for one in inputs):
                 self.made_from[id(value)] = [id(output)]
-
-
-def _replace_tensors(seen: Sequence[Any], new: Callable[[Any], Any]) -> None:
-    """Of all in the sightings that an outline reads."""
-
-    def one_of(tensor: Any) -> Any:
-        return new(tensor) if isinstance(tensor, jax.core.Tracer) else tensor
-
-    for one in seen:
-        if isinstance(one, SeenCall) and one.is_reachable:
-            for port in (*one.inputs, *one.outputs):
-                port.tensor = port.values = one_of(port.tensor)
-                port.mask = one_of(port.mask)
-            one.attention = [type(own)(*map(one_of, own)) for own in one.attention]
-        elif isinstance(one, SeenInput):
-            one.tensor = one_of(one.tensor)
-        elif isinstance(one, SeenTerm):
-            one.targets, one.predictions = one_of(one.targets), one_of(one.predictions)
-        elif isinstance(one, SeenLoss):
-            one.targets, one.scale = list(map(one_of, one.targets)), one_of(one.scale)

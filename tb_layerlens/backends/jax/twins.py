@@ -10,7 +10,8 @@ import numpy as np
 
 from tb_layerlens.backends import hooks, random_numbers
 from tb_layerlens.backends.jax.arrays import DIALECT, free_bytes
-from tb_layerlens.backends.jax.listener import GRADIENT_TARGETS, OP_TARGETS, JaxListener
+from tb_layerlens.backends.jax.listener import GRADIENT_TARGETS, OP_TARGETS
+from tb_layerlens.backends.jax.remat import REMAT_TARGETS, RematListener
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.dense.observer import Seen, losses_in, outline_of
 from tb_layerlens.backends.keras.dense.slots import DenseSlots
@@ -37,12 +38,16 @@ class Look(NamedTuple):
     def run(self, state: Any, data: Any, is_twin: bool) -> tuple[Any, Callable[[], Seen]]:
         """The step's result, and a function that gives what was seen."""
         arrays = zip(jax.tree.leaves(state), self.variables, strict=False)
-        listener = JaxListener(Sightings(self.settings), {id(one): v for one, v in arrays})
+        variables = {id(one): variable for one, variable in arrays}
+        listener = RematListener(Sightings(self.settings), variables, self.is_logged, is_twin)
         targets = [one for one in private.targets() if self.is_logged or one[0] == "scale_loss"]
         if self.is_logged:
             targets += [*OP_TARGETS, *private.probability_targets(), *private.operation_targets()]
         targets += random_numbers.TARGETS if is_twin else ()
-        with hooks.Installed([*GRADIENT_TARGETS, *targets]), hooks.Listening(listener):
+        with (
+            hooks.Installed([*GRADIENT_TARGETS, *REMAT_TARGETS, *targets]),
+            hooks.Listening(listener),
+        ):
             result = self.step(state, data)
 
         def seen() -> Seen:

@@ -100,13 +100,17 @@ class DenseListener(KerasListener):
 
     def _heads(self) -> Iterator[tuple[SeenTensor, Gradients]]:
         """Probabilities for a cross-entropy get the gradient at their logits, as on TensorFlow."""
-        seen, key = self.sightings.seen, self._dialect.key
+        seen, key, outer = self.sightings.seen, self._dialect.key, self._outer_key
         terms = (one for one in seen if isinstance(one, SeenTerm))
-        heads = {key(term.predictions) for term in terms if "crossentropy" in term.settings.kind}
-        for call in seen if heads & self._at_logits.keys() else ():
+        heads = {outer(term.predictions) for term in terms if "crossentropy" in term.settings.kind}
+        for call in seen if heads and self._at_logits else ():
             for one in call.outputs if isinstance(call, SeenCall) else ():
-                if key(one.tensor) in heads and key(one.tensor) in self._at_logits:
+                if key(one.tensor) in self._at_logits and outer(one.tensor) in heads:
                     yield one, self._at_logits[key(one.tensor)]
+
+    def _outer_key(self, tensor: Any) -> int:
+        """Of the tensor that stands for it where the step is now."""
+        return self._dialect.key(tensor)
 
     def _watch(self, tensor: Any, alone: bool = False) -> tuple[Any, Gradients] | None:
         key, is_own = self._dialect.key, isinstance(tensor, self._dialect.types)
