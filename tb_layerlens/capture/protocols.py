@@ -81,6 +81,8 @@ class OwnWeight(NamedTuple):
     facts: WeightFacts | None = None
     is_sharded: bool = False
     """Whether each worker holds only a part. No snapshot has it, as that would gather it."""
+    is_overwritten: bool = False
+    """Whether what comes back as its gradient is its next value, as with float8's scales."""
 
 
 class ModelTree(Protocol):

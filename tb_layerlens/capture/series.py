@@ -88,7 +88,8 @@ class SeriesList:
                     self.absences[Key(weight.name, names.WEIGHT)] = measurement.NOT_NUMERIC
         gradients = self._gradients()
         for place, weight in enumerate(self.weights, tensor_count):
-            self._add_weight(weight, place, gradients.get(id(weight.variable)))
+            own = None if weight.own.is_overwritten else gradients.get(id(weight.variable))
+            self._add_weight(weight, place, own)
         self.weight_places = {
             weight.name: at for at, weight in enumerate(self.weights, tensor_count)
         }

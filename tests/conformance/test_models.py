@@ -288,3 +288,39 @@ def test_an_activity_regularizer_adds_to_its_layers_gradient(tmp_path):
     hidden = np.maximum(X[:BATCH] @ w1 + b1, 0)
     by_hand = ((hidden @ w2 + b2 - Y[:BATCH]) @ w2.T + 2 * 0.01 * hidden) / BATCH
     assert_stats(run, "a", "activation_gradient", 0, by_hand)
+
+
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="It runs the function once for one example.")
+def test_a_layer_within_a_vectorized_map(tmp_path):
+    class Mapped(Handwritten):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.out = layers.Dense(4, name="inner"), layers.Dense(2, name="out")
+            self.inner.build((None, 4))
+
+        def one_row(self, row):
+            row = self.inner(row[None])[0]
+            row *= 2
+            return row
+
+        def parts(self, x):
+            seen = Seen()
+            seen["out"] = self.out(ops.vectorized_map(self.one_row, x))
+            return seen["out"], seen
+
+    assert "inside a loop" in why(Case(Mapped, parts).check(tmp_path), "inner", "activation")
+
+
+def test_the_scales_of_float8_training_are_state(tmp_path):
+    def make():
+        model = mlp()
+        model.layers[0].quantize("float8")
+        return model
+
+    Case(make, optimizer=lambda: keras.optimizers.SGD(0.5)).train(lens(tmp_path))
+    run = ll.read(tmp_path)
+    trained = ["hidden/kernel", "hidden/bias", "out/kernel", "out/bias"]
+    assert run.names("weight_gradient") == trained
+    assert "state" in why(run, "hidden/kernel_scale", "weight_gradient")
+    steps = [run.stats(name, "update", 2).norm for name in trained]
+    assert run.metrics(2)["gradient_norm"] == pytest.approx(2 * np.linalg.norm(steps), 1e-4)

@@ -33,10 +33,8 @@ class Fit:
             weights = model.trainable_variables, model.non_trainable_variables
             return [*weights, *(one.variables for one in more if one), model.metrics_variables]
 
-        names, is_jitted = (
-            Names(KerasTree("jax"), model),
-            model.jit_compile and not model.run_eagerly,
-        )
+        names = Names(KerasTree("jax"), model)
+        is_jitted = model.jit_compile and not (model.run_eagerly or jax.config.jax_disable_jit)
         self._failures, self._is_stacked = failures, model.steps_per_execution > 1
         self.recorder, self._observer = _recorder(
             names, options, model.train_step, functools.partial(state, model.optimizer), is_jitted

@@ -17,7 +17,8 @@ def summarize(
     tensor: Any, unit_axis: int | None = None, mask: Any = None, minus: Any = None
 ) -> Any:
     """A vector for `unpack`. It is compiled once for each shape, also within a trace."""
-    return _summarize(Source(tensor, mask, minus), unit_axis)
+    with jax.disable_jit(False):  # Op by op it would copy the tensor many times.
+        return _summarize(Source(tensor, mask, minus), unit_axis)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -44,10 +44,8 @@ class Look(NamedTuple):
         if self.is_logged:
             targets += [*OP_TARGETS, *private.probability_targets(), *private.operation_targets()]
         targets += random_numbers.TARGETS if is_twin else ()
-        with (
-            hooks.Installed([*GRADIENT_TARGETS, *REMAT_TARGETS, *targets]),
-            hooks.Listening(listener),
-        ):
+        installed = hooks.Installed([*GRADIENT_TARGETS, *REMAT_TARGETS, *targets])
+        with installed, hooks.Listening(listener), _holding_tracers():
             result = self.step(state, data)
 
         def seen() -> Seen:
@@ -88,7 +86,8 @@ class Twin:
         )
         self.has_run = False
         self._needed_bytes: int | None = None
-        self.program = _program(self._function, state, data)
+        with _holding_tracers():
+            self.program = _program(self._function, state, data)
 
     def __call__(self, state: Any, data: Any) -> tuple[Any, Any, Seen]:
         logs, state, (tensors, losses) = self._function(state, data)
@@ -127,6 +126,11 @@ def checked_twins(look: Look, own: Step, state: Any, data: Any) -> tuple[Twin, T
     except Exception:  # Some ops before the first weight have no derivative.
         modest = look._replace(settings=replace(look.settings, watches=False))
         return Twin(modest, state, data), light
+
+
+def _holding_tracers() -> Any:
+    """A listener keeps them beyond their traces, which a search for leaks would take for one."""
+    return jax.check_tracer_leaks(False)
 
 
 def _program(function: Callable[..., Any], state: Any, data: Any) -> Any:

@@ -29,9 +29,8 @@ class KerasTree:
         for declared, variable, is_state in own_variables(layer):
             is_frozen = not all(getattr(p, "trainable", True) for p in (variable, declared, layer))
             name = declared.name.partition(":")[0].rpartition("/")[2]
-            yield OwnWeight(
-                name, variable, is_state, is_frozen, facts.weight_facts(layer, declared)
-            )
+            about = is_state, is_frozen, facts.weight_facts(layer, declared)
+            yield OwnWeight(name, variable, *about, is_overwritten=_is_overwritten(declared))
 
     def loose_weight(self, variable: Any) -> OwnWeight:
         return OwnWeight(variable.name.partition(":")[0], variable, False, not variable.trainable)
@@ -53,7 +52,11 @@ def own_variables(layer: Any) -> Iterator[tuple[Any, Any, bool]]:
         for declared in weights:
             variable = private.backing(declared)
             if hasattr(variable, "assign_add"):  # Not a lookup table.
-                yield declared, variable, is_state
+                yield declared, variable, is_state or _is_overwritten(declared)
+
+
+def _is_overwritten(declared: Any) -> bool:
+    return bool(getattr(declared, "overwrite_with_gradient", False))
 
 
 def layers_within(layer: Any) -> list[Any]:

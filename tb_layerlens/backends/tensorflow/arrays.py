@@ -41,7 +41,7 @@ class TensorFlowArrays:
     def all_finite(self, tensors: Sequence[Any], may_be_infinite: bool) -> Any:
         if device_of(tensors[0]):
             check = _finite_check(tuple(one.dtype for one in tensors), may_be_infinite)
-            with tf.device(tensors[0].device), private.off_the_tapes():
+            with tf.device(tensors[0].device), private.off_the_record():
                 return check(*tensors)
         arrays = map(private.view, tensors)
         checks = (~np.isnan(one) if may_be_infinite else np.isfinite(one) for one in arrays)
@@ -64,7 +64,7 @@ class TensorFlowArrays:
         return self._kernel.summarize(Source(tensor, mask, minus), unit_axis)
 
     def join(self, groups: Sequence[Sequence[Any]]) -> Any:
-        with tf.device(groups[0][0].device), private.off_the_tapes():
+        with tf.device(groups[0][0].device), private.off_the_record():
             return kernel.joined([_bytes(kernel.joined(own)) for own in groups])
 
     def memory(self) -> Memory:

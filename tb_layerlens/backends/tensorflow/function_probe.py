@@ -60,7 +60,7 @@ class _LayersUnchanged:
         return getattr(self._listener, hook)
 
     def layer_call(self, original: hooks.Original, layer: Any, /, *args: Any, **kw: Any) -> Any:
-        with hooks.Listening(None), private.off_the_tapes():
+        with hooks.Listening(None), private.off_the_record():
             for variable in keras_private.state_of(layer):
                 if id(variable) not in self._kept:
                     self._kept[id(variable)] = variable, read(variable)

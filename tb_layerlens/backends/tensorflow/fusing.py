@@ -53,7 +53,7 @@ class EagerKernel:
             self._calls[form := Form.of(source, unit_axis)] += 1
             if self._calls[form] > _CALLS_BEFORE_COMPILING:
                 try:
-                    with tf.device(form.device), private.off_the_tapes():
+                    with tf.device(form.device), private.off_the_record():
                         return _compiled(form)(*_tensors(source))
                 except tf.errors.OpError:  # XLA may lack its tools, or not know the device.
                     self._calls[form] = -math.inf
@@ -67,7 +67,7 @@ def prepare(forms: Iterable[Form], rows: int) -> bool:
     """
     wanted = [form for form in forms if IS_SAFE and form.shapes(rows)]
     for form in wanted:
-        with tf.device(form.device), private.off_the_tapes():
+        with tf.device(form.device), private.off_the_record():
             _either(form, rows)(*map(tf.zeros, form.shapes(rows), (x.dtype for x in form.specs)))
     return bool(wanted)
 

@@ -32,7 +32,7 @@ def summarize(
         tf.TensorSpec(one.shape if is_fused else [None] * one.shape.rank, one.dtype, name)
         for name, one in given.items()
     )
-    with private.off_the_tapes():
+    with private.off_the_record():
         return _traced(specs, unit_axis, is_fused)(*given.values())
 
 

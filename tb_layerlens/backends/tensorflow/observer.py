@@ -98,7 +98,7 @@ class TensorFlowObserver:
             return
         if logged:
             known = self._known if self._is_traced else KnownVariables(self._known.left_out)
-            with private.off_the_tapes():
+            with private.off_the_record():
                 self._before = ValuesBefore(
                     self.arrays, known, snapshot, not self._settings.is_validation
                 )

@@ -101,9 +101,25 @@ def is_running(tape: Any) -> bool:
     return bool(tape._recording)
 
 
-def off_the_tapes() -> contextlib.AbstractContextManager[None]:
-    scope: contextlib.AbstractContextManager[None] = record.stop_recording()
-    return scope
+@contextlib.contextmanager
+def off_the_record() -> Iterator[None]:
+    """For our own ops."""
+    with record.stop_recording(), past_the_debugger():
+        yield
+
+
+@contextlib.contextmanager
+def past_the_debugger() -> Iterator[None]:
+    """`enable_check_numerics` would raise at the infinities that our samples hold on purpose."""
+    thread = context.context()._thread_local_data
+    callbacks = thread.op_callbacks
+    thread.op_callbacks = [
+        one for one in callbacks if "python.debug" not in getattr(one, "__module__", "")
+    ]
+    try:
+        yield
+    finally:
+        thread.op_callbacks = callbacks
 
 
 def any_tape_records() -> bool:
@@ -219,7 +235,7 @@ def without_evaluating_inputs(chosen: Any) -> Any:
 def shared_function(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
     """A trace that the graph optimizer calls as it is, and does not copy into each caller."""
     traced = tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
-    with tf.init_scope():
+    with tf.init_scope(), off_the_record():
         return traced.get_concrete_function(*specs)
 
 

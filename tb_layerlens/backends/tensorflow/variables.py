@@ -50,7 +50,7 @@ class ValuesBefore:
     def keep(self, thing: Any) -> None:
         """Takes a layer, a variable, an optimizer, or the outline of a function."""
         if id(thing) not in self._known.walked and not isinstance(thing, str | None):
-            with tf.init_scope(), private.off_the_tapes():
+            with tf.init_scope(), private.off_the_record():
                 self._keep(thing)
 
     def _keep(self, thing: Any) -> None:

@@ -22,6 +22,12 @@ from tb_layerlens.records.structure import Shape
 KEY = "_layerlens_key"
 """The attribute that numbers a tensor. Unlike its `id`, the number is never used again."""
 _keys = itertools.count(1)
+_FLOAT8_PIECE = 2**22
+_NOT_IN_NUMPY = {
+    getattr(torch, name): getattr(ml_dtypes, name)
+    for name in dir(ml_dtypes)
+    if name.startswith(("bfloat", "float8")) and hasattr(torch, name)
+}
 
 
 class TorchArrays(DenseArrays):
@@ -46,14 +52,15 @@ class TorchArrays(DenseArrays):
         if isinstance(tensor, np.ndarray):
             return tensor
         tensor = tensor.detach().to_dense()
-        if tensor.dtype == torch.bfloat16:
-            return np.asarray(tensor.view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16))
+        if narrow := _NOT_IN_NUMPY.get(tensor.dtype):
+            bits = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8)
+            return np.asarray(bits.numpy(force=True).view(narrow))
         return np.asarray(tensor.numpy(force=True))
 
     def all_finite(self, tensors: Sequence[Any], may_be_infinite: bool) -> Any:
         """Their greatest magnitude takes few launches, and no memory."""
-        wide = [one for one in tensors if one.numel() and one.itemsize > 1]  # float8 has no norm.
-        peak = torch.nn.utils.get_total_norm(wide, math.inf)
+        parts = (part for one in tensors if one.numel() for part in _with_a_norm(one))
+        peak = torch.nn.utils.get_total_norm(parts, math.inf)
         return ~peak.isnan() if may_be_infinite else peak.isfinite()
 
     def add_up(self, tensors: Sequence[Any], rows: Sequence[Any], divisor: Any) -> Any:
@@ -81,6 +88,13 @@ class TorchArrays(DenseArrays):
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, RuntimeError) and "out of memory" in str(error)
+
+
+def _with_a_norm(tensor: Any) -> list[Any]:
+    """float8 has none, so the peaks of its pieces take its place."""
+    if tensor.itemsize > 1:
+        return [tensor]
+    return [piece.float().abs().max() for piece in tensor.reshape(-1).split(_FLOAT8_PIECE)]
 
 
 def send_for(number: Any) -> Callable[[], float]:

@@ -17,7 +17,12 @@ from tb_layerlens.backends.keras.sightings import SeenCall, SeenLoss, SeenTensor
 from tb_layerlens.backends.torch.arrays import DIALECT
 from tb_layerlens.backends.torch.ops import Ops, tensors_in
 from tb_layerlens.backends.torch.outliner import TorchSlots
-from tb_layerlens.backends.torch.private import version_of, without_modes
+from tb_layerlens.backends.torch.private import (
+    has_storage,
+    is_transformed,
+    version_of,
+    without_modes,
+)
 
 BACKWARD_TARGETS: list[Target] = [(name, torch.autograd, name) for name in ("backward", "grad")]
 
@@ -52,7 +57,7 @@ class TorchListener(DenseListener):
 
     @property
     def is_in_own_graph(self) -> bool:
-        return True
+        return not is_transformed()
 
     @property
     def is_differentiating(self) -> bool:
@@ -173,7 +178,7 @@ class TorchListener(DenseListener):
 
     def _watch_outputs(self, call: SeenCall, outputs: Any) -> Any:
         outputs = super()._watch_outputs(call, outputs)
-        if self._slots:
+        if self._slots and call.is_reachable:
             with without_modes():
                 self._let_go(call, self._slots)
         return outputs
@@ -205,4 +210,4 @@ class TorchListener(DenseListener):
 def _storage_of(tensor: Any) -> Hashable:
     """Not its address, which the tensors of some devices and subclasses do not have."""
     is_plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
-    return tensor.untyped_storage() if is_plain else id(tensor)
+    return tensor.untyped_storage() if is_plain and has_storage(tensor) else id(tensor)

@@ -122,6 +122,11 @@ def is_in_autograd_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def has_storage(tensor: Any) -> bool:
+    """One within `vmap` has none."""
+    return bool(torch._C._has_storage(tensor))
+
+
 def base_of(tensor: Any) -> Any:
     """None unless it is a view."""
     return tensor._base

@@ -36,11 +36,11 @@ def _values_at(ops: Ops, source: Source, places: Any) -> Any:
 
 
 def _masked_sample(ops: Ops, source: Source) -> Any:
-    """The kept values that are to be binned, filled up with NaN."""
+    """The kept values that are to be binned, and then infinities. NaN would trip `debug_nans`."""
     size = math.prod(ops.shape(source.tensor))
     if isinstance(size, int) and size > _MOST_INT32:  # Its kept values cannot be numbered.
         places = sample_indices(size, BIN_ALL_UP_TO)
-        return ops.where(_kept_at(ops, source, places), _values_at(ops, source, places), math.nan)
+        return ops.where(_kept_at(ops, source, places), _values_at(ops, source, places), math.inf)
     order, width = ops.true_first(source.mask), _values_per_position(ops, source)
     count = ops.count_true(source.mask) * width
     ranks = ops.arange(BIN_ALL_UP_TO)
@@ -49,7 +49,7 @@ def _masked_sample(ops: Ops, source: Source) -> Any:
     sampled = ops.take(_scaled_points(ops, count, SAMPLE_SIZE), ranks % SAMPLE_SIZE)
     ranks = ops.where(is_sampled, sampled, ranks)
     places = ops.take(order, ranks // width) * width + ranks % width
-    return ops.where(is_used, _values_at(ops, source, places), math.nan)
+    return ops.where(is_used, _values_at(ops, source, places), math.inf)
 
 
 def spread_places(ops: Ops, shape: list[Size]) -> tuple[Size, Size, Any]:

@@ -28,4 +28,5 @@ def is_real(tensor: Any) -> bool:
 @functools.cache  # NumPy takes long to name a type.
 def _about(dtype: Any) -> tuple[str, bool]:
     name = str(dtype).removeprefix("torch.")
-    return name, name.startswith(("float", "bfloat", "int", "uint", "bool"))
+    is_packed = name.endswith("_x2")  # Two numbers share each place.
+    return name, name.startswith(("float", "bfloat", "int", "uint", "bool")) and not is_packed

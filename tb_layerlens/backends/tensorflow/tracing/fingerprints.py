@@ -23,6 +23,8 @@ _READS = (
     "LookupTableFind",
 )
 _DIFFER_BY_TRACE = frozenset({"token", "shared_name"})
+_NAME_OPS = frozenset({"Assert", "CheckNumericsV2", "DebugIdentityV2", "DebugNumericSummaryV2"})
+"""Their messages and settings name other ops."""
 _LOOP_TURNS = 3  # Enough for each of a loop's values to reach the others.
 
 Route = tuple[str, ...]
@@ -100,7 +102,7 @@ class Fingerprint:
                 for at, one in enumerate(branches)
             ]
             return [hash((inputs[0], *each)) for each in zip(*outputs, strict=False)]
-        if op == "Assert":  # Its message names ops.
+        if op in _NAME_OPS:
             inputs, attrs = inputs[:1], {}
         wanted = (key for key in sorted(attrs) if key[0] != "_" and key not in _DIFFER_BY_TRACE)
         number = hash((op, node.device, *inputs, *(self._setting(attrs[key]) for key in wanted)))

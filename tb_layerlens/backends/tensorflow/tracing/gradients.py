@@ -72,7 +72,7 @@ class Tapes:
             if output in self._on_own_tape and pair[0] is None and pair[1] is None
         ]
         if missing:
-            with contextlib.suppress(Exception), private.off_the_tapes():
+            with contextlib.suppress(Exception), private.off_the_record():
                 for at, pair in zip(
                     missing, ask(self._own_tape, [wanted[at] for at in missing]), strict=True
                 ):

@@ -115,7 +115,7 @@ class Listener(KerasListener, StandInRandom):
         with hooks.Listening(None):
             scaled = original(optimizer, loss)
         if scaled is not loss and self.is_in_own_graph:
-            with self.sightings.own_work(), private.off_the_tapes():
+            with self.sightings.own_work(), private.off_the_record():
                 scale = original(optimizer, tf.ones((), tf.float32))
                 skips = keras_private.skips_overflows(optimizer)
                 self._scalings.append((scaled, loss, scale, skips))

@@ -49,7 +49,7 @@ def make_outline(
     """Call it where the sightings' tensors live: in a trace, before the trace ends."""
     slots = Slots(sightings.settings, switches or Switches())
     outliner = _Outliner(sightings, slots)
-    with private.off_the_tapes():
+    with private.off_the_record():
         events = [event for one in sightings.seen for event in outliner.events(one)]
     inner = {at: s.outlined for at, s in enumerate(sightings.seen) if isinstance(s, SeenFunction)}
     starts = list(outliner.starts.values())

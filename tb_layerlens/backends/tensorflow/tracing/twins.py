@@ -66,7 +66,8 @@ class Twin:
 
     def run(self, call: Invocation) -> tuple[Any, list[Any]]:
         captures = private.captures_like(self.concrete, call.trace.concrete, call.captures)
-        result, tensors = private.call_trace(self.concrete, call.inputs, captures)
+        with private.past_the_debugger():  # The user's checks are within the trace.
+            result, tensors = private.call_trace(self.concrete, call.inputs, captures)
         self.has_run = True
         return result, list(tensors)
 
@@ -175,7 +176,7 @@ def _trace(call: Invocation, settings: Settings, run_function: Callable[..., Any
         outlines.append(outlined)
         tensors = [tf.constant(one) if isinstance(one, np.ndarray) else one for one in tensors]
         if not private.is_xla(call.function):
-            with private.off_the_tapes():
+            with private.off_the_record():
                 tensors = isolate(step_ops, results, tensors)
                 if settings.on_device:
                     keep_pace(step_ops, tensors)
