@@ -250,6 +250,16 @@ def test_weights_are_checked_together(monkeypatch, value, is_forced):
     assert bool(arrays.all_finite(tensors, True)) != np.isnan(value)
 
 
+@pytest.mark.skipif(BACKEND != "torch", reason="Only its norm does not know the type.")
+@pytest.mark.parametrize("value", [1.0, np.inf, np.nan])
+def test_weights_in_float8_are_checked_too(value):
+    import torch
+
+    tensors = [torch.ones(3), torch.tensor([[-2, value]]).to(torch.float8_e5m2)]
+    assert bool(ARRAYS().all_finite(tensors, False)) == np.isfinite(value)
+    assert bool(ARRAYS().all_finite(tensors, True)) != np.isnan(value)
+
+
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="The others tell it openly.")
 def test_the_limit_of_a_devices_memory_is_known():
     from tensorflow.python.client.device_lib import list_local_devices

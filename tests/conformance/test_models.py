@@ -290,7 +290,6 @@ def test_an_activity_regularizer_adds_to_its_layers_gradient(tmp_path):
     assert_stats(run, "a", "activation_gradient", 0, by_hand)
 
 
-@pytest.mark.skipif(BACKEND == "tensorflow", reason="It runs the function once for one example.")
 def test_a_layer_within_a_vectorized_map(tmp_path):
     class Mapped(Handwritten):
         def __init__(self):

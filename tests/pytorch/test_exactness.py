@@ -130,6 +130,19 @@ def test_attention_and_a_transformer_layer(tmp_path):
     assert list(data_of(run).internals([0])[0].attention) == ["0/self_attn"]
 
 
+def test_a_frozen_weight_in_float8(tmp_path):
+    model = nn.Linear(6, 3)
+    values = torch.randn(300, 300).to(torch.float8_e4m3fn)
+    model.register_buffer("base", values)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with attach(model, tmp_path):
+        F.cross_entropy(model(X @ model.base.float()[:6, :6]), Y).backward()
+        optimizer.step()
+    run = ll.read(tmp_path)
+    check_stats(run.stats("base", "weight", 0), array(values.float()))
+    np.testing.assert_array_equal(run.tensor("base", "weight", 0).astype("f"), values.float())
+
+
 def test_sparse_embeddings(tmp_path):
     model = nn.Sequential(nn.Embedding(50, 4, sparse=True), nn.Linear(4, 2))
     tokens = torch.tensor([[1, 2, 2], [7, 1, 9]])

@@ -25,6 +25,7 @@ from tensorflow.python.ops import (
     gen_resource_variable_ops,
     resource_variable_ops,
 )
+from tensorflow.python.ops.parallel_for import control_flow_ops
 
 from tb_layerlens.backends.hooks import Target
 from tb_layerlens.records.measurement import Array
@@ -41,6 +42,7 @@ STEP_TARGETS: list[Target] = [
     *LOSS_TARGETS,
     ("tape_start", tf.GradientTape, "_push_tape"),
     ("tape_stop", tf.GradientTape, "_pop_tape"),
+    ("vectorize", control_flow_ops, "_pfor_impl"),
     ("variable_read", resource_variable_ops, "variable_accessed"),
     ("all_reduce", tf.distribute.ReplicaContext, "all_reduce"),
     ("all_reduce", tf.distribute.StrategyExtended, "batch_reduce_to"),

@@ -63,10 +63,11 @@ class Listener(KerasListener, StandInRandom):
         self._tapes = Tapes(sightings.settings.watches)
         self._scalings: list[tuple[Any, Any, Any, bool]] = []
         self._variables_read: set[int] = set()
+        self._is_vectorizing = False
 
     @property
     def is_in_own_graph(self) -> bool:
-        return private.current_graph() is self.sightings.graph
+        return private.current_graph() is self.sightings.graph and not self._is_vectorizing
 
     @property
     def is_differentiating(self) -> bool:
@@ -76,6 +77,14 @@ class Listener(KerasListener, StandInRandom):
         if not self.is_in_own_graph:
             return original(function, *args, **kwargs)
         return self.sightings.run_function(self, original, function, args, kwargs)
+
+    def vectorize(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        """`tf.vectorized_map` traces its function for one example, as a pattern for other ops."""
+        was_vectorizing, self._is_vectorizing = self._is_vectorizing, True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._is_vectorizing = was_vectorizing
 
     def saw_function(
         self, outlined: Outlined, arguments: Sequence[Any], result: Any, tensors: Sequence[Any]
