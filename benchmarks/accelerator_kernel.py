@@ -37,6 +37,7 @@ CASES = (
     Case("activation", (48, 1024, 1024), "float32", -1),
     Case("activation", (3, 1024, 1024), "float32", -1),
     Case("masked, half", (16, 1024, 1024), "float16", -1, is_masked=True),
+    Case("masked, one unit", (4_096, 4_096, 1), "float32", -1, is_masked=True),
     Case("update", (16, 1024, 1024), "float32", is_change=True),
 )
 Row = tuple[str, int, str]

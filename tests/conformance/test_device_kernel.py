@@ -148,6 +148,15 @@ class TestEqualToTheHost:
         assert_same(*both(mode, array.astype("float32"), -1, mask))
 
     @pytest.mark.slow
+    @pytest.mark.parametrize("kept", [0, 0.01, 0.6, 1])
+    def test_a_mask_of_several_pieces(self, mode, kept):
+        random = np.random.default_rng(2)
+        array = random.normal(size=(5, 330_001, 2)).astype("float32")
+        mask = random.random(array.shape[:2]) < kept
+        mask[1:4] &= kept == 1  # The second piece is empty.
+        assert_same(*both(mode, array, -1, mask))
+
+    @pytest.mark.slow
     def test_few_rows_of_many_units(self, mode):
         """XLA is given blank rows besides."""
         random = np.random.default_rng(2)

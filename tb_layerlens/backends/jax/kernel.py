@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tb_layerlens.capture.device import kernel, reducing
-from tb_layerlens.capture.device.ops import Source, Terms
+from tb_layerlens.capture.device.ops import Fold, Source, Terms
 
 
 def summarize(
@@ -83,6 +83,9 @@ class _Ops:
 
     def true_first(self, mask: Any) -> Any:
         return jnp.argsort(~mask.ravel(), stable=True).astype(np.int32)
+
+    def fold(self, step: Fold, count: int, first: Sequence[Any]) -> Sequence[Any]:
+        return list(jax.lax.fori_loop(0, count, lambda *last: list(step(*last)), list(first)))
 
     def reduce(self, terms: Terms, source: Source, keep: int | None = None) -> Sequence[Any]:
         return reducing.fused(self, terms, source, keep)

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tb_layerlens.backends.tensorflow import private
 from tb_layerlens.capture.device import kernel, reducing
-from tb_layerlens.capture.device.ops import Kind, Size, Source, Terms
+from tb_layerlens.capture.device.ops import Fold, Kind, Size, Source, Terms
 
 
 def summarize(
@@ -142,6 +142,13 @@ class _Ops:
     def true_first(self, mask: Any) -> Any:
         flat = tf.cast(tf.reshape(mask, [-1]), tf.float32)
         return self.integers(tf.math.top_k(flat, tf.size(flat)).indices)
+
+    def fold(self, step: Fold, count: Size, first: Sequence[Any]) -> Sequence[Any]:
+        def body(index: Any, last: Sequence[Any]) -> Any:
+            return index + 1, list(step(index, last))
+
+        start = 0, list(first)
+        return list(tf.while_loop(lambda at, _: at < count, body, start, parallel_iterations=1)[1])
 
     def reduce(self, terms: Terms, source: Source, keep: int | None = None) -> Sequence[Any]:
         return (reducing.fused if self._is_fused else reducing.in_pieces)(self, terms, source, keep)

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tb_layerlens.backends.torch import fusing
 from tb_layerlens.capture.device import kernel, reducing
-from tb_layerlens.capture.device.ops import Kind, Source, Terms
+from tb_layerlens.capture.device.ops import Fold, Kind, Source, Terms
 
 
 def summarize(
@@ -80,6 +80,9 @@ class _Ops:
 
     def true_first(self, mask: Any) -> Any:
         return torch.argsort((~mask).reshape(-1).to(torch.uint8), stable=True)
+
+    def fold(self, step: Fold, count: int, first: Sequence[Any]) -> Sequence[Any]:
+        return functools.reduce(lambda last, index: step(index, last), range(count), first)
 
     def reduce(self, terms: Terms, source: Source, keep: int | None = None) -> Sequence[Any]:
         way = reducing.in_two_stages if is_dynamo_compiling() else reducing.in_pieces

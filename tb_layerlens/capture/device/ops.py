@@ -36,6 +36,8 @@ class Source(NamedTuple):
 Term = tuple[Kind, Callable[[], Any]]
 """A reduction and the maker of its operand, so that only one operand need exist at a time."""
 Terms = Callable[[Source], Sequence[Term]]
+Fold = Callable[[Size, Sequence[Any]], Sequence[Any]]
+"""Takes an index and the tensors that it gave last, and gives new ones of their shapes."""
 
 
 class Ops(Protocol):
@@ -81,6 +83,9 @@ class Ops(Protocol):
 
     def true_first(self, mask: Any) -> Any:
         """The places of the flattened mask: the true ones in order, then the others."""
+
+    def fold(self, step: Fold, count: Size, first: Sequence[Any]) -> Sequence[Any]:
+        """Calls it for each index in turn."""
 
     def reduce(self, terms: Terms, source: Source, keep: int | None = None) -> Sequence[Any]:
         """Over all axes but `keep`, by one of the functions in `reducing`.

@@ -72,7 +72,7 @@ def _blanks(ops: Ops, shape: Sequence[Size], axis: int) -> Size:
     """
     rows = math.prod(shape[one] for one in _axes(shape, axis))
     matters = ops.smaller(rows // _LEAST_STORED_ROWS, math.prod(shape) // _LEAST_STORED_VALUES)
-    return ops.smaller(matters, 1) * (_ROWS_OF_A_BLOCK // -ops.smaller(-rows, -1))
+    return ops.smaller(matters, 1) * (_ROWS_OF_A_BLOCK // _larger(ops, rows, 1))
 
 
 def _combined(ops: Ops, kind: Kind, one: Sequence[Any], other: Sequence[Any]) -> list[Any]:
@@ -157,13 +157,17 @@ def _extents(ops: PiecewiseOps, shape: Sequence[Size], keep: int | None) -> list
     """The shape of a piece. It spans the axis `keep`, and then the last axes as far as they fit."""
     live_bytes = math.ceil(ops.live_floats * (8 if ops.is_double else 4))
     by_size = math.prod(shape) // math.ceil(4 * live_bytes / ops.item_size)
-    room = ops.smaller(-ops.smaller(-by_size, -(LEAST_BUDGET // live_bytes)), _MOST_COUNTED)
+    room = ops.smaller(_larger(ops, by_size, LEAST_BUDGET // live_bytes), _MOST_COUNTED)
     extents = list(shape)
     room = room if keep is None else room // shape[keep]
     for axis in reversed(_axes(shape, keep)):
         extents[axis] = ops.smaller(shape[axis], room)
         room //= extents[axis]
     return extents
+
+
+def _larger(ops: Ops, one: Size, other: Size) -> Size:
+    return -ops.smaller(-one, -other)
 
 
 def _is_short(shape: Sequence[Size]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tb_layerlens.capture.device import masks
 from tb_layerlens.capture.device.ops import Ops, Size, Source
 from tb_layerlens.records.binning import BIN_ALL_UP_TO, SAMPLE_SIZE, sample_indices, sample_points
 from tb_layerlens.records.measurement import Array
@@ -22,8 +23,8 @@ def draw(ops: Ops, source: Source, spread_places: Any) -> tuple[int, Any]:
     more = [] if spread_places is None else [spread_places]
     if source.mask is not None:
         spread = [_values_at(ops, source, places) for places in more]
-        masks = [ops.floats(_kept_at(ops, source, places)) for places in more]
-        return BIN_ALL_UP_TO, ops.join([_masked_sample(ops, source), *spread, *masks])
+        kept = [ops.floats(_kept_at(ops, source, places)) for places in more]
+        return BIN_ALL_UP_TO, ops.join([_masked_sample(ops, source), *spread, *kept])
     parts = [_sample_places(ops, math.prod(ops.shape(source.tensor)), SAMPLE_SIZE), *more]
     is_known = all(isinstance(part, np.ndarray) for part in parts)
     places = np.concatenate(parts) if is_known else ops.join(list(map(ops.integers, parts)))
@@ -41,14 +42,14 @@ def _masked_sample(ops: Ops, source: Source) -> Any:
     if isinstance(size, int) and size > _MOST_INT32:  # Its kept values cannot be numbered.
         places = sample_indices(size, BIN_ALL_UP_TO)
         return ops.where(_kept_at(ops, source, places), _values_at(ops, source, places), math.inf)
-    order, width = ops.true_first(source.mask), _values_per_position(ops, source)
-    count = ops.count_true(source.mask) * width
+    width = _values_per_position(ops, source)
+    count = masks.count_true(ops, source.mask) * width
     ranks = ops.arange(BIN_ALL_UP_TO)
     is_sampled = count > BIN_ALL_UP_TO
     is_used = ranks < ops.where(is_sampled, ops.integers(SAMPLE_SIZE), count)
     sampled = ops.take(_scaled_points(ops, count, SAMPLE_SIZE), ranks % SAMPLE_SIZE)
     ranks = ops.where(is_sampled, sampled, ranks)
-    places = ops.take(order, ranks // width) * width + ranks % width
+    places = masks.true_places(ops, source.mask, ranks // width) * width + ranks % width
     return ops.where(is_used, _values_at(ops, source, places), math.inf)
 
 
