@@ -157,6 +157,7 @@ class NanWatch:
             checked("backward_finite"),
             {key.name for key, value in self._harmless.tensors if value == "Inf"},
             {weight.name for weight in named.weights if weight.own.is_state},
+            named.outline.is_blind,
         )
         series = {one.key: one for one in record.measurements.series}
         return Locator(faults, series, record.structure)

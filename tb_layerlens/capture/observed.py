@@ -178,6 +178,12 @@ class Outline:
     has_all_feeds: bool = True
     """If not, the next outline of this structure that has them all is asked again."""
 
+    @property
+    def is_blind(self) -> bool:
+        """Whether the step ran layers, and none of them where its output could be had."""
+        calls = [one for one in self.events if isinstance(one, Call)]
+        return bool(calls or self.unseen) and not any(one.is_reachable for one in calls)
+
     def losses(self) -> list[list[int]]:
         """The indexes of each loss's events: one for each replica."""
         by_replica: dict[int, list[int]] = {}

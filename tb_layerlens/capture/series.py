@@ -76,6 +76,7 @@ class SeriesList:
         self.attention = attention_slots(named)
         self._arrays = arrays
         self._unseen = named.outline.unseen
+        self._is_hidden = not self.losses and named.outline.is_blind
         for call in named.calls:
             if selects(layers, call.layer.name):
                 self._add_call(named, call)
@@ -156,6 +157,7 @@ class SeriesList:
         self._add(Series(weight.name, names.WEIGHT, *about), Whole(place))
         if not gradients:
             why = measurement.NOT_REQUESTED if gradients is None else measurement.DISCONNECTED
+            why = measurement.INNER_GRADIENT if gradients is None and self._is_hidden else why
             why = self._unseen or (measurement.FROZEN if weight.own.is_frozen else why)
             why = measurement.STATE if weight.own.is_state else why
             self.absences[Key(weight.name, names.WEIGHT_GRADIENT)] = why

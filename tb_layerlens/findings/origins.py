@@ -35,6 +35,8 @@ class Faults:
     """The activations that are meant to hold infinities."""
     state: Container[str] = ()
     """The weights that the forward pass sets, such as moving statistics."""
+    is_blind: bool = False
+    """Whether no layer's output could be looked at."""
 
 
 class Locator:
@@ -92,7 +94,19 @@ class Locator:
         if data := self._keys(*names.DATA_KINDS):
             layer = data[0].name if data[0].kind == names.INPUT else None
             return self._origin(origin.INPUT, self._spoilt[data[0]], layer, *data[0])
+        if self._faults.is_blind and not self._is_only_in_update():
+            why = "no layer's output could be seen in that step"
+            value = next(iter(self._spoilt.values()), "NaN")
+            return self._origin(origin.UNKNOWN, value, None, None, None, (), why)
         return self._in_forward_pass() or self._in_backward_pass() or self._in_update()
+
+    def _is_only_in_update(self) -> bool:
+        """Whether gradients were seen and, like the loss, were finite."""
+        has_gradients = any(key.kind == names.WEIGHT_GRADIENT for key in self._series)
+        is_finite = math.isfinite(sum(self._faults.losses)) and not self._keys(
+            names.WEIGHT_GRADIENT
+        )
+        return has_gradients and is_finite
 
     def _in_forward_pass(self) -> Origin | None:
         first_nan = next(

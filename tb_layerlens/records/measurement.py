@@ -196,5 +196,8 @@ NOT_NUMERIC = Absence("not_numeric", "not logged: its values are not real number
 INNER_GRAPH = Absence(
     "inner_graph", "not logged: it runs inside a loop, a branch or a function of its own"
 )
+INNER_GRADIENT = Absence(
+    "inner_graph", "not logged: any gradient is taken inside a loop or a function of its own"
+)
 NOT_CALLED = Absence("not_called", "not logged: the step did not call this layer")
 OTHER_LOSS = Absence("other_loss", "no gradient: only another network's loss depends on this call")

@@ -1,6 +1,7 @@
 """A device that fails at our work, for another cause than memory, does not end the training."""
 
 import keras
+import numpy as np
 import pytest
 
 import tb_layerlens as ll
@@ -10,6 +11,7 @@ from tests.conformance.oracle import Case, why
 from tests.conformance.test_device_path import (
     ARRAYS,
     Uneven,
+    X,
     assert_close,
     assert_same_run,
     dense,
@@ -125,6 +127,39 @@ def test_an_error_of_the_steps_own_passes_through(tmp_path, force):
     with pytest.raises(Exception, match="no_such_kernel") as raised:
         train(build, callbacks=lens(tmp_path, strict=False), jit_compile=True)
     assert not isinstance(raised.value, ll.LayerLensError)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="The others have no kernels by type.")
+def test_a_type_that_our_ops_have_no_kernel_for(tmp_path, force):
+    def build():
+        return with_a_side_output(lambda x: keras.ops.cast(x, "float8_e4m3fn"))
+
+    wanted = train(build)
+    force()
+    with pytest.warns(ll.LayerLensWarning, match="No OpKernel"):
+        assert_close(train(build, callbacks=lens(tmp_path, strict=False)), wanted)
+    assert ll.read(tmp_path).stats("out/kernel", "update", 2).std
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="Only it has such types.")
+def test_a_type_of_less_than_a_byte(tmp_path, force):
+    force()
+    train(lambda: with_a_side_output(lambda x: (x > 0).astype("int4")), callbacks=lens(tmp_path))
+    run = ll.read(tmp_path)
+    assert run.stats("side:1", "activation", 1).zero == (X[256:512] <= 0).sum()
+    np.testing.assert_array_equal(run.tensor("side:1", "activation", 0), X[:2] > 0)
+
+
+def with_a_side_output(function):
+    class Side(keras.layers.Layer):
+        def call(self, x):
+            return x, function(x)
+
+        def compute_output_shape(self, shape):
+            return shape, shape
+
+    x = keras.Input([260])
+    return keras.Model(x, keras.layers.Dense(1, name="out")(Side(name="side")(x)[0]))
 
 
 def test_the_host_measures_what_the_kernel_cannot(tmp_path, monkeypatch, force):

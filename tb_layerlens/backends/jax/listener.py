@@ -1,8 +1,10 @@
 """The hooks that see JAX's ops and gradients, while a step is traced or runs eagerly."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -10,18 +12,33 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, get_opaque_trace_state
 
+from tb_layerlens.backends import hooks
 from tb_layerlens.backends.hooks import Original, Target
 from tb_layerlens.backends.jax.exits import Arrived, Exits
+from tb_layerlens.backends.jax.private import INNER_VJP
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.dense.listener import DenseListener, Gradients
+from tb_layerlens.backends.keras.dense.observer import losses_in
 from tb_layerlens.backends.keras.sightings import SeenLoss, Sightings
 from tb_layerlens.backends.random_numbers import StandInRandom
 from tb_layerlens.capture.observed import Batch, Feed
 
-GRADIENT_TARGETS: list[Target] = [(name, jax, name) for name in ("value_and_grad", "grad")]
+GRADIENT_TARGETS: list[Target] = [
+    *((name, jax, name) for name in ("value_and_grad", "grad", "vjp")),
+    INNER_VJP,
+]
 OP_TARGETS: list[Target] = [
     ("bind", one, "bind") for one in (Primitive, *Primitive.__subclasses__()) if "bind" in vars(one)
 ]
+
+
+@dataclass
+class _Taken:
+    """A gradient that is being taken. `variables` has None for what is no weight of the model."""
+
+    variables: Sequence[Any]
+    loss: SeenLoss = field(default_factory=lambda: SeenLoss(0, [], [], []))
+    arrived: Arrived = lambda _: None
 
 
 class JaxListener(DenseListener, StandInRandom):
@@ -35,7 +52,7 @@ class JaxListener(DenseListener, StandInRandom):
         self._exits = Exits()
         self._token: Any = None
         """Within a gradient: a number that it is also taken for, so that it reaches all outputs."""
-        self._loss: SeenLoss | None = None
+        self._taken: _Taken | None = None
 
     @property
     def is_in_own_graph(self) -> bool:
@@ -68,6 +85,7 @@ class JaxListener(DenseListener, StandInRandom):
     ) -> Any:
         both = self.value_and_grad(jax.value_and_grad.__wrapped__, function, argnums, has_aux, **kw)
 
+        @functools.wraps(both)
         def gradient(*args: Any, **kwargs: Any) -> Any:
             value, gradients = both(*args, **kwargs)
             return (gradients, value[1]) if has_aux else gradients
@@ -78,39 +96,59 @@ class JaxListener(DenseListener, StandInRandom):
         self, original: Original, function: Any, argnums: Any = 0, has_aux: bool = False, **kw: Any
     ) -> Any:
         numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+        plain = original(function, argnums, has_aux, **kw)
 
+        @functools.wraps(plain)
         def differentiated(*args: Any, **kwargs: Any) -> Any:
-            variables = [
-                self.variables.get(id(one)) for one in jax.tree.leaves([args[n] for n in numbers])
-            ]
-            # A gradient with respect to data alone, as in a gradient penalty, trains nothing.
-            is_training = self.sightings.settings.is_probe or any(v is not None for v in variables)
-            if not is_training or self.is_differentiating or not self.is_in_own_graph:
-                return original(function, argnums, has_aux, **kw)(*args, **kwargs)
-            arrivals: list[Arrived] = []
-            forward = functools.partial(self._forward, function, has_aux, arrivals)
-            wanted = (0, *(number + 1 for number in numbers))
-            try:
-                (value, (aux, outer)), (_, *gradients) = original(forward, wanted, True, **kw)(
-                    0.0, *args, **kwargs
-                )
-                loss = self._loss
-            finally:
-                self._loss = None
+            if not (taken := self._begin_gradient([args[number] for number in numbers])):
+                return plain(*args, **kwargs)
+            forward = functools.partial(self._forward, taken, function, has_aux)
+            both = original(forward, (0, *(number + 1 for number in numbers)), True, **kw)
+            with self._within(taken):
+                (value, (aux, outer)), (_, *gradients) = both(0.0, *args, **kwargs)
             with self.sightings.own_work():
-                assert loss
-                self._after_backward()
-                arrivals.pop()(outer)
-                pairs = zip(variables, jax.tree.leaves(gradients), strict=True)
-                trained = [(variable, one) for variable, one in pairs if variable is not None]
-                loss.variables, loss.gradients = [v for v, _ in trained], [g for _, g in trained]
-                # Else all that they were taken of would seem to flow into the updated weights.
-                self._held += loss.gradients
-                self.made_from.update(dict.fromkeys(map(id, loss.gradients), ()))
+                taken.arrived(outer)
+                self._saw_gradients(taken, gradients)
             found = gradients[0] if isinstance(argnums, int) else tuple(gradients)
             return (value, aux) if has_aux else value, found
 
         return differentiated
+
+    def vjp(
+        self, original: Original, fun: Any, *primals: Any, has_aux: bool = False, **kw: Any
+    ) -> Any:
+        if not (taken := self._begin_gradient(primals)):
+            return original(fun, *primals, has_aux=has_aux, **kw)
+        forward = functools.partial(self._forward, taken, fun, has_aux)
+        with self._within(taken):
+            value, back, (aux, outer) = original(forward, 0.0, *primals, has_aux=True, **kw)
+        with self.sightings.own_work():
+            taken.arrived(outer)
+
+        def pull_back(cotangent: Any) -> Any:
+            if self._taken or not self.is_in_own_graph or taken.loss in self.sightings.seen:
+                return back(cotangent)[1:]
+            with self._within(taken):
+                gradients = back(cotangent)[1:]
+            with self.sightings.own_work():
+                self._saw_gradients(taken, gradients)
+            return gradients
+
+        return value, jax.tree_util.Partial(pull_back), *[aux] * has_aux
+
+    def stateless_apply(self, original: Original, optimizer: Any, /, *args: Any, **kw: Any) -> Any:
+        """Gradients that were taken out of our sight, as in a loop, show once they are applied."""
+        with self.sightings.own_work():
+            names = "optimizer_variables", "grads", "trainable_variables"
+            state, gradients, weights = map((dict(zip(names, args, strict=False)) | kw).get, names)
+            known = losses_in(self.sightings).trained
+            variables = [self.variables.get(id(one)) for one in jax.tree.leaves(weights)]
+            is_new = not known & set(map(id, variables)) and any(v is not None for v in variables)
+            if is_new and self.is_in_own_graph and not self.is_differentiating:
+                loss = SeenLoss(0, [], [], [], _scale_in(optimizer, state))
+                loss.skips_overflows = private.skips_overflows(optimizer)
+                self._saw_gradients(_Taken(variables, loss), gradients)
+        return self.optimizer_apply(original, optimizer, *args, **kw)
 
     def feeds(self, batch: Batch) -> dict[int, Sequence[Feed]]:
         """Works them out on the tensors as the layers gave them, and then takes the outer ones."""
@@ -121,29 +159,48 @@ class JaxListener(DenseListener, StandInRandom):
     def take_outer(self) -> None:
         self._exits.take_outer(self.sightings.seen)
 
+    def _begin_gradient(self, primals: Any) -> _Taken | None:
+        """None unless it is to be followed. One of data alone, as for a penalty, trains nothing."""
+        variables = [self.variables.get(id(one)) for one in jax.tree.leaves(primals)]
+        is_training = self.sightings.settings.is_probe or any(v is not None for v in variables)
+        is_outermost = not self._taken and self.is_in_own_graph and hooks.listener() is self
+        return _Taken(variables) if is_training and is_outermost else None
+
+    @contextlib.contextmanager
+    def _within(self, taken: _Taken) -> Iterator[None]:
+        self._taken = taken
+        try:
+            yield
+        finally:
+            self._taken = None
+
     def _forward(
-        self,
-        function: Any,
-        has_aux: bool,
-        arrivals: list[Arrived],
-        token: Any,
-        /,
-        *args: Any,
-        **kw: Any,
+        self, taken: _Taken, function: Any, has_aux: bool, token: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         """What the layers gave belongs to the gradient's own trace, and leaves it as `aux`."""
-        first, more = len(self.sightings.seen), list[Any]()
+        seen, first, more = self.sightings.seen, len(self.sightings.seen), list[Any]()
         outside, self._trace, self._token = self._trace, get_opaque_trace_state(), token
         try:
-            result = function(*args, **kw)
+            result = function(*args, **kwargs)
         finally:
             self._trace, self._token = outside, None
         value, aux = result if has_aux else (result, None)
         with self.sightings.own_work():
-            self._loss = self._new_loss(value)
-            more, arrived = self._exits.leave(self.sightings.seen[first:])
-            arrivals.append(arrived)
+            if getattr(value, "shape", None) == ():  # Else only the caller of `vjp` knows the loss.
+                taken.loss = self._new_loss(value)
+            more, taken.arrived = self._exits.leave([*seen[first:], taken.loss])
         return value, (aux, more)
+
+    def _saw_gradients(self, taken: _Taken, gradients: Any) -> None:
+        loss = taken.loss
+        self.sightings.seen.append(loss)
+        self._after_backward()
+        pairs = zip(taken.variables, jax.tree.leaves(gradients), strict=True)
+        trained = [(variable, one) for variable, one in pairs if variable is not None]
+        loss.variables, loss.gradients = [v for v, _ in trained], [g for _, g in trained]
+        # Else all that they were taken of would seem to flow into the updated weights.
+        self._held += loss.gradients
+        self.made_from.update(dict.fromkeys(map(id, loss.gradients), ()))
 
     def _outer_key(self, tensor: Any) -> int:
         return id(self._exits.outer(tensor))
@@ -161,8 +218,8 @@ class JaxListener(DenseListener, StandInRandom):
         def backward(_: None, gradient: Any) -> tuple[Any, None]:
             if isinstance(gradient, SymbolicZero):
                 return None, None
-            if (listener := own()) and listener._loss:
-                gradients[listener._loss] = gradient, False
+            if (listener := own()) and listener._taken:
+                gradients[listener._taken.loss] = gradient, False
             return gradient, None
 
         identity = jax.custom_vjp(lambda one, _: one)
@@ -179,3 +236,13 @@ class JaxListener(DenseListener, StandInRandom):
             value = getattr(output, "primal", None)
             if value is not None and all(value is not one for one in inputs):
                 self.made_from[id(value)] = [id(output)]
+
+
+def _scale_in(optimizer: Any, state: Any) -> Any:
+    """Of the loss, if the optimizer with this state scales it."""
+    if dynamic := private.loss_scale(optimizer):
+        return next(
+            one for own, one in zip(optimizer.variables, state, strict=True) if own is dynamic[0]
+        )
+    factor = optimizer.loss_scale_factor
+    return None if factor is None else np.float32(factor)

@@ -108,17 +108,21 @@ class JaxObserver(DenseObserver):
             observed = self._before(logged, is_again, all_weights=thoroughly)
             found = self._twin(state, data, logged, thoroughly) if self._is_jitted else None
             if isinstance(found, Exception):
-                totals, why = self.loss_totals(), cause_of(found)
+                why = cause_of(found)
                 self._keep_from_own(observed)
             elif not (twin := found):
                 look = self._look(logged, thoroughly)._replace(step=self._own)
+            is_training = not (self.settings.is_validation or self.settings.is_probe)
+            if is_training and not (twin and twin.has_loss):
+                totals = self.loss_totals()
         except Exception as error:
             logs, self._state = self._own(state, data)
             return logs, self._state, error
         see: Callable[[], Seen]
         if twin:
             if logged and not is_again:
-                logs, self._state, seen, totals = self._run_with_care(twin, state, data, observed)
+                logs, self._state, seen, own = self._run_with_care(twin, state, data, observed)
+                totals = own or totals
             else:
                 room = None if is_again else observed
                 logs, self._state, seen = self._giving_way(twin, state, data, room)

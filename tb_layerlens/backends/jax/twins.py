@@ -66,7 +66,7 @@ class Twin:
         def twin(state: Any, data: Any) -> Any:
             (logs, state), seen = look.run(state, data, is_twin=True)
             found = seen()
-            self._seen = found._replace(tensors=(), losses=())
+            self._seen, self.has_loss = found._replace(tensors=(), losses=()), bool(found.losses)
             # A function that gives out its batch copies it.
             batch = {id(one): at for at, one in enumerate(jax.tree.leaves(data)) if is_placed[at]}
             self._in_batch = [batch.get(id(one)) for one in found.tensors]

@@ -148,6 +148,9 @@ class KerasListener(ABC):
                 self.sightings.before_use(optimizer)
         return original(optimizer, *args, **kw)
 
+    def stateless_apply(self, original: Original, optimizer: Any, /, *args: Any, **kw: Any) -> Any:
+        return self.optimizer_apply(original, optimizer, *args, **kw)
+
     def _begin(self, layer: Any, args: Sequence[Any], kwargs: Any) -> SeenCall | None:
         sightings = self.sightings
         sightings.before_use(layer)
@@ -155,13 +158,13 @@ class KerasListener(ABC):
         data = [part for part in data if labelled(part, self._dialect.types)]
         inputs = data[0] if len(data) == 1 else data
         if layer is sightings.settings.names.model:
-            if not self._layers:
+            if not self._layers and self.is_in_own_graph:
                 self._saw_inputs(layer, inputs)
             return None
         # A cell runs once for each time step, and in a trace once more only to learn its shapes.
         if any(map(private.loops_over_time, self._layers)):
             return None
-        if not self._layers:
+        if not self._layers and self.is_in_own_graph:
             arrays = [part for _, part in labelled(inputs, ())]
             sightings.seen += [SeenInput("input", array, self._replica) for array in arrays]
         if self._calls:

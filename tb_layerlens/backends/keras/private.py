@@ -63,7 +63,7 @@ def targets() -> list[Target]:
         "get_scaled_loss": "scale_loss",
         "apply_gradients": "optimizer_apply",
         "apply": "optimizer_apply",
-        "stateless_apply": "optimizer_apply",
+        "stateless_apply": "stateless_apply",
     }
     for optimizer in _classes("optimizers.Optimizer", "mixed_precision.LossScaleOptimizer"):
         for owner in (*optimizer.__mro__, *optimizer.__subclasses__()):

@@ -135,7 +135,7 @@ class TorchListener(DenseListener):
         loss = SeenLoss(0, [], [], [])
         with self.sightings.own_work():
             parts = [targets] if isinstance(targets, torch.Tensor) else list(targets)
-            loss = self._new_loss(parts[0])
+            self.sightings.seen.append(loss := self._new_loss(parts[0]))
             loss.targets = [loss.targets[0], *parts[1:]]
             self._masks = self._wanted_masks()
         self._loss = loss

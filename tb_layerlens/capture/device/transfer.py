@@ -1,5 +1,7 @@
 """The one transfer in which all that a step's record needs crosses from a device."""
 
+import functools
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -32,7 +34,7 @@ class Transfer:
         for tensor in {id(one): one for one in tensors if id(one) not in self._fetched}.values():
             if device := device_of(tensor):
                 shape, dtype, is_real = describe(tensor)
-                if is_real and 0 < (size := size_of(shape)) <= _MOST_JOINED:
+                if is_real and _fills_bytes(dtype) and 0 < (size := size_of(shape)) <= _MOST_JOINED:
                     groups[device][dtype].append((tensor, shape, size))
         # The widest types come first, so that all are aligned.
         orders = [sorted(own.items(), key=lambda x: -_width(x[0])) for own in groups.values()]
@@ -48,6 +50,12 @@ class Transfer:
     def array(self, tensor: Any) -> Array:
         known = self._fetched.get(id(tensor))
         return known[1] if known else self._arrays.to_numpy(tensor)
+
+
+@functools.cache
+def _fills_bytes(dtype: str) -> bool:
+    """A device packs several values of a type like `int4` into one."""
+    return not re.search(r"(int|float)[1-6](?!\d)", dtype)
 
 
 def _width(dtype: str) -> int:

@@ -91,7 +91,6 @@ class DenseListener(KerasListener):
             scaled, unscaled, loss.scale, loss.skips_overflows = scaling
             # Without a match, the step went on computing with the scaled loss.
             loss.targets = [unscaled if scaled is target else target / loss.scale]
-        self.sightings.seen.append(loss)
         return loss
 
     def _after_backward(self) -> None:

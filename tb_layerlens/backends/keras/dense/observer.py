@@ -42,7 +42,7 @@ class Seen(NamedTuple):
 def losses_in(sightings: Sightings) -> Seen:
     losses = [one for one in sightings.seen if isinstance(one, SeenLoss)]
     trained = frozenset(id(variable) for loss in losses for variable in loss.variables)
-    return Seen(None, (), [loss.targets[0] for loss in losses], trained)
+    return Seen(None, (), [loss.targets[0] for loss in losses if loss.targets], trained)
 
 
 def unseen(why: str, logged: bool) -> Seen:
@@ -188,7 +188,8 @@ class DenseObserver(ABC):
     def _complete(
         self, observed: ObservedStep, seen: Seen, data: Any, logs: Any, totals: Late | None = None
     ) -> ObservedStep:
-        """With the `loss_totals` from before the step, its loss is taken from their change."""
+        """`totals` are from before the step. An unseen loss is taken from their change."""
+        totals = None if seen.losses else totals
         dialect, after = self.settings.dialect, totals and self.loss_totals()
         rate, self._rate = self._rate, None
         if observed.unread:

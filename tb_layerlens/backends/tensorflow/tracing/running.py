@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -33,6 +34,8 @@ _OUR_OP_ERRORS: tuple[Any, ...] = (
     tf.errors.InternalError,
     tf.errors.ResourceExhaustedError,
 )
+_NO_KERNEL = re.compile("No OpKernel was registered|Cannot assign a device")
+"""These come as an invalid argument, like the errors that a user's data causes."""
 _MOST_TRIES = 4
 _RUNS_BEFORE_COMPILING = 32
 """Their launches have by then taken about as long as another twin and its kernels do."""
@@ -93,7 +96,11 @@ class TwinRunner:
             ours = (tf.errors.OpError,)  # It compiles now, and may fail in any way.
         try:
             result, tensors = twin.run(call)
-        except ours as error:
+        except tf.errors.OpError as error:
+            if not isinstance(error, ours) and (
+                twin.has_run or not _NO_KERNEL.search(error.message)
+            ):
+                raise
             failure: Exception = error.with_traceback(None)
         else:
             twin.logged_runs[shapes] += is_logged

@@ -1,0 +1,150 @@
+"""A `train_step` on JAX may come by its gradients in many ways."""
+
+import keras
+import numpy as np
+import pytest
+
+import tb_layerlens as ll
+from tests.conformance import test_nan_watch as nans
+from tests.conformance.autodiff import BACKEND
+from tests.conformance.oracle import (
+    BATCH,
+    ROUNDING,
+    Case,
+    WeightHistory,
+    X,
+    Y,
+    assert_same_weights,
+    assert_stats,
+    chain,
+    lens,
+    mlp,
+    weights_by_path,
+    why,
+)
+
+pytestmark = pytest.mark.skipif(BACKEND != "jax", reason="It is about JAX.")
+if BACKEND == "jax":
+    import jax
+    from jax import value_and_grad, vjp
+
+
+def stepping(way, make=mlp):
+    """`way` takes a loss function and its arguments, and gives the loss and the gradients."""
+
+    class Own(keras.Model):
+        def train_step(self, state, data):
+            def loss_of(trained, x, y):
+                loss = ((self.stateless_call(trained, others, x)[0] - y) ** 2).mean()
+                with keras.StatelessScope(zip(self.optimizer.variables, slots, strict=True)):
+                    return self.optimizer.scale_loss(loss)
+
+            trained, others, slots, (total, count) = state
+            loss, gradients = way(loss_of, trained, *data[:2])
+            trained, slots = self.optimizer.stateless_apply(slots, gradients, trained)
+            return {}, (trained, others, slots, [total + loss, count + 1])
+
+    def made():
+        model = make()
+        return Own(model.inputs[0], model.outputs[0])
+
+    return made
+
+
+def forward(model, x):
+    return chain(keras.Sequential(model.layers[1:]), x)
+
+
+def pulled_back(vjp, function, weights, *data):
+    loss, back = vjp(lambda own: function(own, *data), weights)
+    return loss, back(1.0)[0]
+
+
+def mean_of(parts):
+    return jax.tree.map(lambda one: one.mean(0), parts)
+
+
+def in_halves(function, weights, x, y):
+    halves = x.reshape(2, -1, 4), y.reshape(2, -1, 2)
+    return mean_of(jax.lax.map(lambda own: jax.value_and_grad(function)(weights, *own), halves))
+
+
+def by_example(function, weights, x, y):
+    each = jax.vmap(jax.value_and_grad(function), (None, 0, 0))
+    return mean_of(each(weights, x[:, None], y[:, None]))
+
+
+SEEN = {
+    "imported by name": lambda function, *args: value_and_grad(function)(*args),
+    "vjp": lambda *args: pulled_back(jax.vjp, *args),
+    "checkpoint": lambda function, *args: jax.value_and_grad(jax.checkpoint(function))(*args),
+}
+HIDDEN = {
+    "loop": in_halves,
+    "vmap": by_example,
+    "jit around": lambda function, *args: jax.jit(jax.value_and_grad(function))(*args),
+    "jit within": lambda function, *args: jax.value_and_grad(jax.jit(function))(*args),
+    "vjp by name": lambda *args: pulled_back(vjp, *args),
+}
+
+
+@pytest.mark.parametrize("way", SEEN.values(), ids=SEEN)
+def test_everything_is_logged(tmp_path, way):
+    Case(stepping(way), forward).check(tmp_path)
+
+
+def check_gradients(path, way, **options):
+    case, history = Case(stepping(way), forward, X[:24], Y[:24], **options), WeightHistory()
+    plain = case.train(history)
+    assert_same_weights(case.train(lens(path)).get_weights(), plain.get_weights(), ROUNDING)
+    run = ll.read(path)
+    plain.set_weights(history.weights[2])
+    wanted = case.derivatives(2, plain, weights_by_path(plain))
+    for name, gradient in wanted.at_weights.items():
+        assert_stats(run, name, "weight_gradient", 2, gradient)
+    assert sorted(run.names("weight_gradient")) == sorted(wanted.at_weights) != []
+    return run, wanted.loss
+
+
+@pytest.mark.parametrize("way", HIDDEN.values(), ids=HIDDEN)
+def test_of_a_hidden_pass_the_gradients_and_the_loss_are_logged(tmp_path, way):
+    run, loss = check_gradients(tmp_path, way)
+    steps, losses = run.curve("loss")
+    assert steps.tolist() == list(range(8))
+    assert losses[2] == pytest.approx(loss, 1e-5)
+    assert "inside a loop" in why(run, "hidden", "activation")
+    assert run.problems == []
+    assert "no_gradient" not in [one.rule for one in ll.diagnose(run)]
+
+
+@pytest.mark.parametrize("is_dynamic", [True, False])
+def test_hidden_gradients_are_unscaled(tmp_path, is_dynamic):
+    def optimizer():
+        if is_dynamic:
+            return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 64, 1)
+        return keras.optimizers.SGD(loss_scale_factor=64)
+
+    check_gradients(tmp_path, in_halves, optimizer=optimizer)
+
+
+def test_a_pull_back_from_the_predictions(tmp_path):
+    class Own(keras.Sequential):
+        def train_step(self, state, data):
+            (trained, others, slots, metrics), (x, y) = state, data[:2]
+            predicted, back = jax.vjp(lambda own: self.stateless_call(own, others, x)[0], trained)
+            (gradients,) = back(2 * (predicted - y) / y.size)
+            trained, slots = self.optimizer.stateless_apply(slots, gradients, trained)
+            return {}, (trained, others, slots, metrics)
+
+    Case(lambda: Own([keras.Input((4,)), *mlp().layers])).train(lens(tmp_path, examples=BATCH))
+    run = ll.read(tmp_path)
+    by_hand = 2 * (run.tensor("out", "activation", 0) - Y[:BATCH]) / Y[:BATCH].size
+    assert_stats(run, "out", "activation_gradient", 0, by_hand)
+    assert_stats(run, "out/bias", "weight_gradient", 0, np.sum(by_hand, 0))
+    assert "loss" not in run.curves
+
+
+@pytest.mark.parametrize("trap", [nans.forward_trap, nans.backward_trap])
+def test_a_nan_in_a_hidden_pass_gets_its_step_and_no_layer(tmp_path, trap):
+    origin = nans.origin_of(tmp_path, stepping(in_halves, nans.trapped(trap)), drift=1e-5)
+    assert nans.place(origin) == ("unknown", None)
