@@ -11,7 +11,7 @@ from tb_layerlens.capture.device import placement, reducing
 from tb_layerlens.records.measurement import Flag
 from tests.conformance import test_models, test_nan_watch, test_training
 from tests.conformance.autodiff import BACKEND
-from tests.conformance.oracle import Case, WeightHistory, assert_stats, lens, normal
+from tests.conformance.oracle import Case, WeightHistory, assert_stats, lens, mlp, normal
 from tests.conformance.test_device_path import ARRAYS, out_of_memory
 
 pytestmark = pytest.mark.skipif(BACKEND != "torch", reason="It is about PyTorch.")
@@ -123,3 +123,23 @@ class TestWithStandIns:
             case.check(tmp_path / "host", strict=False)
         runs = [ll.read(tmp_path / name) for name in ("host", "device")]
         np.testing.assert_equal(*(one.tensor("out", "activation_gradient", 0) for one in runs))
+
+
+@pytest.mark.parametrize("name", ["grad", "backward"])
+def test_autograd_under_a_name_of_the_users(tmp_path, soon_unfollowed, name):
+    import torch
+
+    function = getattr(torch.autograd, name)
+
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            self.zero_grad()
+            loss = self.compute_loss(*data, self(data[0], training=True))
+            values = [one.value for one in self.trainable_weights]
+            gradients = function(loss, inputs=values) or [one.grad for one in values]
+            with torch.no_grad():
+                self.optimizer.apply(gradients, self.trainable_weights)
+            return {}
+
+    run = Case(lambda: Own([keras.Input((4,)), *mlp().layers])).check(tmp_path, step=3, every=3)
+    assert run.curve("loss")[0].tolist() == list(range(10))

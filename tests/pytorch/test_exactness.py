@@ -372,6 +372,28 @@ def test_gradients_from_autograd_grad_and_a_penalty(tmp_path):
     check_stats(run.stats("0/weight", "weight_gradient", 0), array(wanted[0]))
 
 
+@pytest.mark.parametrize("function", [torch.autograd.grad, torch.autograd.backward])
+def test_autograd_under_a_name_of_the_users(tmp_path, function):
+    model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
+    weights, losses = list(model.parameters()), []
+    optimizer = torch.optim.SGD(weights, 0.1)
+    with attach(model, tmp_path, every=2):
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(logits := model(X), Y)
+            for weight, gradient in zip(
+                weights, function(loss, inputs=weights) or (), strict=False
+            ):
+                weight.grad = gradient
+            optimizer.step()
+            losses.append(loss.item())
+    run = ll.read(tmp_path)
+    assert run.curve("loss")[1] == pytest.approx(losses)
+    by_hand = (logits.softmax(1) - F.one_hot(Y, 3)) / len(Y)
+    check_stats(run.stats("2", "activation_gradient", 2), array(by_hand))
+    check_stats(run.stats("2/bias", "weight_gradient", 2), array(by_hand.sum(0)))
+
+
 def test_a_model_that_is_one_layer(tmp_path):
     model = nn.Linear(6, 3)
     wanted = array(model(X))

@@ -18,13 +18,17 @@ from tb_layerlens.backends.torch.arrays import DIALECT
 from tb_layerlens.backends.torch.ops import Ops, tensors_in
 from tb_layerlens.backends.torch.outliner import TorchSlots
 from tb_layerlens.backends.torch.private import (
+    ENGINE_TARGET,
     has_storage,
     is_transformed,
     version_of,
     without_modes,
 )
 
-BACKWARD_TARGETS: list[Target] = [(name, torch.autograd, name) for name in ("backward", "grad")]
+BACKWARD_TARGETS: list[Target] = [
+    *((name, torch.autograd, name) for name in ("backward", "grad")),
+    ENGINE_TARGET,
+]
 
 
 class TorchListener(DenseListener):
@@ -94,6 +98,12 @@ class TorchListener(DenseListener):
             loss.variables = [variable for variable, _ in pairs]
             self._keep(loss, (gradient for _, gradient in pairs))
         return gradients
+
+    def run_backward(self, original: Original, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Only a `backward` or a `grad` that was imported by name gets here unheard."""
+        if kwargs["accumulate_grad"]:
+            return self.backward(original, outputs, *args, **kwargs)
+        return self.grad(lambda *_: original(outputs, *args, **kwargs), outputs, args[3])
 
     def go_back_from(self, target: Any, values: Sequence[tuple[Any, Any]]) -> None:
         """A probe's backward pass. `values` stood in for those variables."""

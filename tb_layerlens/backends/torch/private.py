@@ -23,6 +23,7 @@ with_modes: Any = torch._C._EnableTorchFunction
 compiler_callback: Callable[[], Any] = torch._C._dynamo.eval_frame.get_eval_frame_callback
 """Gives None, except within a call of a compiled function."""
 CLIPPING_TARGET: Target = ("clip_norm", torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
+ENGINE_TARGET: Target = ("run_backward", torch.autograd, "_engine_run_backward")
 
 _WRAPPED = {
     "OptimizedModule": "_orig_mod",

@@ -162,6 +162,13 @@ class LoopFollower(Follower):
             return self._go_back(run, outputs, grad_outputs, bool(retain_graph), wanted)
         return run() if self._is_going_back else self._within(None, run)
 
+    def run_backward(self, run: Run, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """It is news only if `backward` or `grad` was imported by name."""
+        weights, retains, creates, inputs = args[:4]
+        if kwargs["accumulate_grad"]:
+            return self._go_back(run, outputs, weights, retains)
+        return self.grad(run, outputs, inputs, weights, retains, creates)
+
     def scale(self, run: Run, scaler: Any, /, outputs: Any) -> Any:
         scaled = run()
         self._scaling.note(scaler, outputs, scaled)

@@ -53,6 +53,7 @@ _BETWEEN_GRAPHS: list[Target] = [
     ("backward", torch.Tensor, "backward"),
     ("backward_all", torch.autograd, "backward"),
     ("grad", torch.autograd, "grad"),
+    private.ENGINE_TARGET,
     ("scale", torch.amp.GradScaler, "scale"),
     ("scaled_step", torch.amp.GradScaler, "step"),
 ]
