@@ -13,6 +13,7 @@ from tb_layerlens.records import origin as stages
 from tb_layerlens.records.curves import is_loss
 from tb_layerlens.records.measurement import Array, Flag
 from tb_layerlens.records.names import (
+    ACTIVATION,
     KINDS,
     LAYER_KINDS,
     UPDATE,
@@ -127,8 +128,15 @@ def origin_in_logs(data: RunData, seen: Scan) -> Origin:
 
     spoilt = {Key(name, kind): value for kind in bad for name, value in bad[kind].items()}
     losses = [float(v[0]) for name, (_, v) in data.metrics([step]).items() if is_loss(name)]
-    locator = Locator(Faults(step, spoilt, losses), data.series, data.structure)
+    faults = Faults(step, spoilt, losses, is_blind=_is_blind(data, step))
+    locator = Locator(faults, data.series, data.structure)
     return locator.old_damage() or locator.find()
+
+
+def _is_blind(data: RunData, step: int) -> bool:
+    """Whether the model has layers, and the step the output of none."""
+    has_layers = any(key.kind == ACTIVATION for key in (*data.series, *data.absences))
+    return has_layers and not data.table(ACTIVATION, (), steps=[step]).present.any()
 
 
 def _range(data: RunData, before: int, step: int, bad: dict[str, dict[str, str]]) -> Origin:

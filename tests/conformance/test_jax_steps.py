@@ -148,3 +148,21 @@ def test_a_pull_back_from_the_predictions(tmp_path):
 def test_a_nan_in_a_hidden_pass_gets_its_step_and_no_layer(tmp_path, trap):
     origin = nans.origin_of(tmp_path, stepping(in_halves, nans.trapped(trap)), drift=1e-5)
     assert nans.place(origin) == ("unknown", None)
+    assert "at step 13; its origin is unknown" in ll.diagnose(tmp_path)[0].message
+
+
+def test_a_weight_that_the_step_takes_for_a_constant(tmp_path, force):
+    class Forgetful(keras.Sequential):
+        def call(self, x):
+            return super().call(x) + self.first_bias.sum()
+
+    def make():
+        model = Forgetful([keras.Input((4,)), *mlp().layers])
+        vars(model)["first_bias"] = model.layers[0].bias.value
+        return model
+
+    case = Case(make, x=X[:24], y=Y[:24])
+    plain = case.train()
+    force()
+    assert_same_weights(case.train(lens(tmp_path)).get_weights(), plain.get_weights(), ROUNDING)
+    assert ll.read(tmp_path).steps == [0, 2, 4, 6]

@@ -1,12 +1,13 @@
 """A jitted step's twins: the same computation, giving out its losses or all that we look at."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from tb_layerlens.backends import hooks, random_numbers
 from tb_layerlens.backends.jax.arrays import DIALECT, free_bytes
@@ -88,8 +89,13 @@ class Twin:
         self._needed_bytes: int | None = None
         with _holding_tracers():
             self.program = _program(self._function, state, data)
+        in_state = set(map(id, jax.tree.leaves(state)))
+        self._constants = in_state.intersection(map(id, _constants(self.program)))
+        """Arrays of the state that the step also holds on to, so it must not use them up."""
 
     def __call__(self, state: Any, data: Any) -> tuple[Any, Any, Seen]:
+        if self._constants:
+            state = jax.tree.map(lambda x: x.copy() if id(x) in self._constants else x, state)
         logs, state, (tensors, losses) = self._function(state, data)
         if tensors:
             batch, pairs = jax.tree.leaves(data), zip(tensors, self._in_batch, strict=True)
@@ -137,6 +143,15 @@ def _program(function: Callable[..., Any], state: Any, data: Any) -> Any:
     """What a jitted function computes. It comes from the cache that calling it uses."""
     calls = jax.make_jaxpr(function)(state, data).eqns
     return next(one.params["jaxpr"] for one in calls if one.primitive.name in ("jit", "pjit"))
+
+
+def _constants(program: Any) -> Iterator[Any]:
+    """Also those of the functions within it."""
+    yield from getattr(program, "consts", ())
+    for equation in program.eqns:
+        for one in jax.tree.leaves(list(equation.params.values())):
+            if isinstance(one, ClosedJaxpr | Jaxpr):
+                yield from _constants(one)
 
 
 def _is_same(one: Any, other: Any) -> bool:
