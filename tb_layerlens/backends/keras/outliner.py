@@ -202,7 +202,7 @@ class Outliner:
     def _finite(self, tensors: Sequence[Any]) -> Slot:
         ops = keras_ops()
         dense = (self._dialect.values(tensor) for tensor in tensors if tensor is not None)
-        checks = [ops.all(ops.isfinite(one)) for one in dense if is_float(one)]
+        checks = [ops.all(ops.isfinite(_widened(one))) for one in dense if is_float(one)]
         return self.slots.add(ops.all(ops.stack(checks)) if checks else ops.convert_to_tensor(True))
 
     def _backward(self, seen: SeenCall, losses: Sequence[SeenLoss]) -> Slot | None:
@@ -219,3 +219,8 @@ class Outliner:
 
     def _scope(self, seen: SeenCall) -> str:
         return ""
+
+
+def _widened(tensor: Any) -> Any:
+    """Few ops take float8."""
+    return keras_ops().cast(tensor, "float32") if "float8" in str(tensor.dtype) else tensor

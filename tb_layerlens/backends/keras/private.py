@@ -269,11 +269,19 @@ def seed_keeper(layer: Any) -> Callable[[], None] | None:
 
 def state_of(model: Any) -> list[Any]:
     """Every variable that calling the model and its loss could change."""
-    variables = [*model.variables, *metric_state_of(model)]
+    variables = [*model.variables, *_recurrent_state_of(model), *metric_state_of(model)]
     if not _is_legacy(model):
         seeds = import_module("keras.src.random.seed_generator")
         variables.append(seeds.global_seed_generator().state)
     return [value for value in map(backing, variables) if value is not None]
+
+
+def _recurrent_state_of(model: Any) -> list[Any]:
+    """Keras does not count it among the variables."""
+    rnn = _classes("layers.RNN")
+    recurrent: list[Any] = [one for one in model._flatten_layers() if isinstance(one, rnn)]
+    states = import_module("keras").tree.flatten([one.states for one in recurrent if one.stateful])
+    return [one for one in states if one is not None]
 
 
 def metric_state_of(model: Any) -> list[Any]:

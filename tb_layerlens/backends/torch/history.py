@@ -21,6 +21,8 @@ from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.protocols import Arrays, Steps
 from tb_layerlens.records.facts import LayerRole
 
+OTHER_OPTIMIZER = "the step does not train with the model's own optimizer alone"
+
 
 class TorchHistory(KeptSteps):
     """The `History` of a model's steps. `observe` runs a batch again: logged, and thoroughly.
@@ -58,7 +60,7 @@ class TorchHistory(KeptSteps):
     def after_step(self, optimizers: Sequence[Any]) -> None:
         """Call it after the first step that is kept."""
         if list(optimizers) != [self._model.optimizer]:
-            self.forbid("the step does not train with the model's own optimizer alone")
+            self.forbid(OTHER_OPTIMIZER)
         elif _python_state(self._own_code) != self._python_state:
             self.forbid("the step changes Python state, which a replay would change twice")
 
@@ -118,6 +120,8 @@ def undoing_passes(model: Any) -> Callable[[], None]:
 
 def _python_state(layers: Sequence[Any]) -> list[object]:
     """The numbers that the layers' public attributes hold, and the sizes of their collections."""
-    values = (v for layer in layers for name, v in vars(layer).items() if not name.startswith("_"))
+    named = (pair for layer in layers for pair in vars(layer).items())
+    # A wrapped module's mode is set anew by each call.
+    values = (v for name, v in named if not name.startswith("_") and name != "training")
     plain = (v for v in values if isinstance(v, int | float | list | dict | set))
     return [len(one) if isinstance(one, Sized) else one for one in plain]

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tb_layerlens.backends import hooks
 from tb_layerlens.backends.hooks import Original, Target
@@ -50,6 +51,8 @@ class TorchListener(DenseListener):
         self.follows_ops, self._is_applying = follows_ops and bool(slots), False
         self.has_applied = False
         """Whether an optimizer has begun to change weights."""
+        self.has_own_optimizer = False
+        """Whether that was one of PyTorch's, and not one of Keras'."""
         self._loss: SeenLoss | None = None
         self._scope = contextlib.ExitStack()
         self._by_storage: dict[Hashable, list[SeenTensor]] = defaultdict(list)
@@ -74,6 +77,7 @@ class TorchListener(DenseListener):
     @contextlib.contextmanager
     def active(self, installed: hooks.Installed) -> Iterator[None]:
         with self._scope, installed, hooks.Listening(self):
+            self._scope.enter_context(register_optimizer_step_pre_hook(self._before_own_optimizer))
             if self.follows_ops:
                 self._scope.enter_context(Ops(self))
             yield
@@ -127,6 +131,10 @@ class TorchListener(DenseListener):
             return super().optimizer_apply(original, optimizer, *args, **kw)
         finally:
             self._is_applying = was_applying
+
+    def _before_own_optimizer(self, *_: Any) -> None:
+        if self.hears_ops:
+            self.has_applied = self.has_own_optimizer = True
 
     def before_change(self, tensor: Any) -> None:
         """Outputs are copied only if the step is about to change them in place."""

@@ -17,7 +17,12 @@ from tb_layerlens.backends.keras.dense.observer import (
 )
 from tb_layerlens.backends.keras.sightings import SeenTerm, Settings, Sightings, name_batch
 from tb_layerlens.backends.torch.arrays import DIALECT, TorchArrays, send_for
-from tb_layerlens.backends.torch.history import TorchHistory, batch_bytes, undoing_passes
+from tb_layerlens.backends.torch.history import (
+    OTHER_OPTIMIZER,
+    TorchHistory,
+    batch_bytes,
+    undoing_passes,
+)
 from tb_layerlens.backends.torch.listener import BACKWARD_TARGETS, TorchListener
 from tb_layerlens.backends.torch.outliner import TorchOutliner, TorchSlots
 from tb_layerlens.capture.device.shortage import TooLargeError
@@ -129,6 +134,8 @@ class TorchObserver(DenseObserver):
                     self._too_large = batch_bytes(data)
                 why = cause_of(shortage)
                 self._report(shortage)
+            elif listener.has_own_optimizer:
+                self._kept.forbid(OTHER_OPTIMIZER)
         if why:
             logs = self._step(data)
         try:

@@ -94,7 +94,8 @@ class TorchSlots(DenseSlots):
     def _stand_in(self, tensor: Any, reduced: dict[int | None, Reduced], is_checked: bool) -> Any:
         extremes = None
         if is_checked and is_float(tensor) and tensor.numel():
-            extremes = torch.stack([tensor.detach().amin(), tensor.detach().amax()])
+            values = tensor.detach() if tensor.itemsize > 1 else tensor.detach().bfloat16()
+            extremes = torch.stack([values.amin(), values.amax()])
         stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         vars(stand_in).update({KEY: DIALECT.key(tensor), _REMAINS: _Remains(reduced, extremes)})
         return stand_in
