@@ -43,7 +43,8 @@ class Origin:
         if self.stage == UNKNOWN:
             at = when if self.first_step != self.last_step else f"at {when}"
             return f"{self.value} first appeared {at}; its origin is unknown: {self.why_unknown}."
-        examples = f" (examples {listing(self.examples)} of the batch)" if self.examples else ""
+        noun = "example" if len(self.examples) == 1 else "examples"
+        examples = f" ({noun} {listing(self.examples)} of the batch)" if self.examples else ""
         place = spoken(self.layer or "the loss")
         if self.is_between:
             place = f"the ops {'before' if self.stage == FORWARD else 'after'} {place}"

@@ -304,3 +304,4 @@ def test_large_batches_do_not_have_the_variables_copied_at_each_step(tmp_path, m
     train(data=(x, Y), callbacks=callbacks)
     assert kept == [0, 0, 0]
     assert "already in the input" in str(callbacks[0].findings[0])
+    assert "(example 88 of the batch)" in str(callbacks[0].findings[0])
