@@ -129,6 +129,28 @@ def test_an_error_of_the_steps_own_passes_through(tmp_path, force):
     assert not isinstance(raised.value, ll.LayerLensError)
 
 
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="Only there one trace serves many shapes.")
+def test_after_an_error_of_the_steps_own_all_is_logged(tmp_path):
+    import tensorflow as tf
+
+    first = keras.layers.Activation("tanh", name="first")
+    model = keras.Sequential([keras.Input([4]), first, keras.layers.Dense(2)])
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 4])], jit_compile=True)
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.reshape(model(x), [12]) ** 2)
+        return tape.gradient(loss, model.trainable_weights)
+
+    with ll.watch(step, tmp_path, model, every=1, strict=True) as watched:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="reshape"):
+            watched(tf.ones((5, 4)))
+        watched(tf.ones((6, 4)))
+    run = ll.read(tmp_path)
+    assert run.stats("first", "activation_gradient", run.steps[-1]).count == 6 * 4
+    assert run.problems == []
+
+
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="The others have no kernels by type.")
 def test_a_type_that_our_ops_have_no_kernel_for(tmp_path, force):
     def build():

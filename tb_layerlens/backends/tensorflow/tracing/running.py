@@ -92,7 +92,7 @@ class TwinRunner:
         shapes, ours = _shapes(call), _OUR_OP_ERRORS if not twin.has_run else _OUR_OP_ERRORS[-1:]
         is_new = not any(_covers(own, shapes) for own in twin.largest)
         kept = state_before(call) if is_new and (is_logged or not twin.has_run) else None
-        if (is_xla := private.is_xla(call.function)) and shapes not in twin.logged_runs:
+        if private.is_xla(call.function) and shapes not in twin.logged_runs:
             ours = (tf.errors.OpError,)  # It compiles now, and may fail in any way.
         try:
             result, tensors = twin.run(call)
@@ -113,6 +113,24 @@ class TwinRunner:
             slower.faster[shapes] = None
             if kept is not None:
                 return self.run(slower, call, is_logged, state_before, make_room)
+        key = self._key(call)
+        marks = self._settings, call.trace.twins[key], twin.too_large, dict(twin.refused)
+        try:
+            return self._run_with_less(twin, call, is_logged, kept, failure, make_room)
+        except Exception:  # The error was the step's own, so the twin is not to blame.
+            self._settings, call.trace.twins[key], twin.too_large, twin.refused = marks
+            raise
+
+    def _run_with_less(
+        self,
+        twin: Twin,
+        call: Invocation,
+        is_logged: bool,
+        kept: state.State | None,
+        failure: Exception,
+        make_room: Callable[[], None],
+    ) -> tuple[Any, Twin | None, list[Any]]:
+        shapes, is_xla = _shapes(call), private.is_xla(call.function)
         is_out_of_memory = arrays.ARRAYS.is_out_of_memory(failure)
         if is_out_of_memory:
             make_room()
@@ -136,7 +154,7 @@ class TwinRunner:
                 call.trace.twins[self._key(call)] = _NOT_TRIED
                 if other := modest.twin_of(call):
                     return self.run(other, call, is_logged, lambda _: kept, make_room)
-        result = call.run_untouched()  # If this raises too, the error was the step's own.
+        result = call.run_untouched()
         self._report(failure)
         if kept is None and is_out_of_memory:
             self._report(NotUndoneError())
