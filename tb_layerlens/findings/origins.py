@@ -152,9 +152,17 @@ class Locator:
                 return self._from_overflow(suspects) or self._after(call, self._backward[call])
             own = [key for key in weights if f"{self._series[key].layer}/".startswith(f"{layer}/")]
             if own:
-                return self._from_overflow([call]) or self._at(origin.BACKWARD, own[0], call)
+                return self._from_overflow([call]) or self._at_weight_gradient(own[0], call)
         last = [*weights, *self._backward.values()]
         return self._at(origin.BACKWARD, last[-1]) if last else None
+
+    def _at_weight_gradient(self, key: Key, call: str) -> Origin:
+        """Without the gradients at outputs, a weightless layer after it may have made it."""
+        kinds = {one.kind for one in self._series}
+        if names.ACTIVATION in kinds and names.ACTIVATION_GRADIENT not in kinds:
+            why = f"it was made in the backward pass, in {call} or after it"
+            return self._origin(origin.UNKNOWN, self._spoilt[key], None, *key, (), why)
+        return self._at(origin.BACKWARD, key, call)
 
     def _after(self, call: str, key: Key) -> Origin:
         """The gradient reached `call` spoilt, from one of the calls that use its output."""

@@ -33,6 +33,26 @@ def fit_twice(log_dir, make, **compile_options):
     np.testing.assert_equal(*weights)
 
 
+def accumulating(keras):
+    """Its step takes the gradients in a loop over the examples."""
+
+    class Accumulating(keras.Sequential):
+        def train_step(self, data):
+            (x, y), weights = data, self.trainable_weights
+
+            def add(at, sums):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean((self(x[at : at + 1]) - y[at]) ** 2) / BATCH
+                return at + 1, list(map(tf.add, sums, tape.gradient(loss, weights)))
+
+            start = 0, [tf.zeros(one.shape) for one in weights]
+            _, sums = tf.while_loop(lambda at, _: at < tf.shape(x)[0], add, start)
+            self.optimizer.apply_gradients(zip(sums, weights, strict=True))
+            return {"size": tf.shape(x)[0]}
+
+    return Accumulating([keras.Input((4,)), *dense_model(keras).layers])
+
+
 def endless(log_dir):
     model = dense_model(tf.keras)
     model.compile("adam", "mse")
@@ -62,11 +82,12 @@ def two_replicas():
 def mirrored(log_dir):
     strategy = two_replicas()
 
-    def make():
+    def make(model=dense_model):
         with strategy.scope():
-            return dense_model(tf.keras)
+            return model(tf.keras)
 
     fit_twice(f"{log_dir}/fit", make)
+    fit_twice(f"{log_dir}/accumulating", lambda: make(accumulating))
     own_loop(strategy, f"{log_dir}/loop", watches=True)
 
 
@@ -139,6 +160,7 @@ def legacy(log_dir):
     fit_twice(f"{log_dir}/eager", lambda: dense_model(keras), run_eagerly=True)
     fit_twice(f"{log_dir}/loop", lambda: dense_model(keras), steps_per_execution=2)
     fit_twice(f"{log_dir}/xla", lambda: dense_model(keras), jit_compile=True)
+    fit_twice(f"{log_dir}/accumulating", lambda: accumulating(keras))
     noisy = (keras.layers.BatchNormalization, lambda: keras.layers.Dropout(0.5, name="drop"))
     fit_twice(f"{log_dir}/dropout", lambda: dense_model(keras, *noisy))
     keras.mixed_precision.set_global_policy("mixed_float16")

@@ -38,7 +38,7 @@ def run_scripts(name, log_dir, *environments):
             process.wait()
 
 
-def assert_whole_batch(run, step=4, rtol=2e-5):
+def assert_whole_batch(run, step=4, rtol=2e-5, sees_layers=True):
     """The step's forward and backward pass by hand, from the weights that its snapshot holds."""
     rows = slice(step % 4 * BATCH, (step % 4 + 1) * BATCH)
     x, y = X[rows].astype("float64"), Y[rows]
@@ -46,12 +46,14 @@ def assert_whole_batch(run, step=4, rtol=2e-5):
     hidden = np.tanh(x @ w1 + b1)
     error = hidden @ w2 + b2 - y
     at_hidden = (error / BATCH) @ w2.T
-    assert run.names("activation") == ["hidden", "out"]
-    assert_stats(run, "hidden", "activation", step, hidden, rtol)
-    assert_stats(run, "hidden", "activation_gradient", step, at_hidden, rtol)
     assert_stats(run, "out/kernel", "weight_gradient", step, hidden.T @ error / BATCH, rtol)
     at_kernel = x.T @ (at_hidden * (1 - hidden**2))
     assert_stats(run, "hidden/kernel", "weight_gradient", step, at_kernel, rtol)
+    if not sees_layers:
+        return
+    assert run.names("activation") == ["hidden", "out"]
+    assert_stats(run, "hidden", "activation", step, hidden, rtol)
+    assert_stats(run, "hidden", "activation_gradient", step, at_hidden, rtol)
     assert run.metrics(step)["loss"] == pytest.approx(np.mean(error**2), rtol)
     assert run.graph().edges[1:] == [("hidden", "out"), ("out", "loss")]
 
@@ -63,6 +65,7 @@ def test_mirrored_replicas_merge_into_the_whole_batch(tmp_path):
     assert run.layer("hidden").output_shapes == [((BATCH, 5),)]
     assert run.tensor("hidden", "activation", 4).shape == (BATCH, 5)
     assert_whole_batch(ll.read(tmp_path / "loop"), step=0)
+    assert_whole_batch(ll.read(tmp_path / "accumulating"), sees_layers=False)
 
 
 def test_mirrored_replicas_are_measured_on_their_devices(tmp_path):
@@ -134,4 +137,5 @@ def test_tf_keras(tmp_path):
         assert ll.read(tmp_path / name).steps == [0, 2, 4, 6]
         assert_whole_batch(ll.read(tmp_path / name))
     assert_whole_batch(ll.read(tmp_path / "float16"), rtol=5e-3)
+    assert_whole_batch(ll.read(tmp_path / "accumulating"), sees_layers=False)
     assert 0 < ll.read(tmp_path / "dropout").stats("drop", "activation", 2).zero < BATCH * 5

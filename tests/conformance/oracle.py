@@ -260,3 +260,22 @@ class Case:
                     np.testing.assert_allclose(got, want, 0, 2 * self.drift, err_msg=name)
                 else:
                     assert_stats(run, name, kind, step, array, 1e-12)
+
+
+def past_the_input(model, x):
+    """Like `chain`, for a functional model."""
+    return chain(keras.Sequential(model.layers[1:]), x)
+
+
+def check_weight_gradients(log_dir, make, **options):
+    """Of step 2, where little else can be seen. It gives the run and that step's true loss."""
+    case, history = Case(make, past_the_input, X[:24], Y[:24], **options), WeightHistory()
+    plain = case.train(history)
+    assert_same_weights(case.train(lens(log_dir)).get_weights(), plain.get_weights(), case.drift)
+    run = ll.read(log_dir)
+    plain.set_weights(history.weights[2])
+    wanted = case.derivatives(2, plain, weights_by_path(plain))
+    for name, gradient in wanted.at_weights.items():
+        assert_stats(run, name, "weight_gradient", 2, gradient)
+    assert sorted(run.names("weight_gradient")) == sorted(wanted.at_weights) != []
+    return run, wanted.loss

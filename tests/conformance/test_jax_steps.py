@@ -11,15 +11,14 @@ from tests.conformance.oracle import (
     BATCH,
     ROUNDING,
     Case,
-    WeightHistory,
     X,
     Y,
     assert_same_weights,
     assert_stats,
-    chain,
+    check_weight_gradients,
     lens,
     mlp,
-    weights_by_path,
+    past_the_input,
     why,
 )
 
@@ -49,10 +48,6 @@ def stepping(way, make=mlp):
         return Own(model.inputs[0], model.outputs[0])
 
     return made
-
-
-def forward(model, x):
-    return chain(keras.Sequential(model.layers[1:]), x)
 
 
 def pulled_back(vjp, function, weights, *data):
@@ -90,25 +85,12 @@ HIDDEN = {
 
 @pytest.mark.parametrize("way", SEEN.values(), ids=SEEN)
 def test_everything_is_logged(tmp_path, way):
-    Case(stepping(way), forward).check(tmp_path)
-
-
-def check_gradients(path, way, **options):
-    case, history = Case(stepping(way), forward, X[:24], Y[:24], **options), WeightHistory()
-    plain = case.train(history)
-    assert_same_weights(case.train(lens(path)).get_weights(), plain.get_weights(), ROUNDING)
-    run = ll.read(path)
-    plain.set_weights(history.weights[2])
-    wanted = case.derivatives(2, plain, weights_by_path(plain))
-    for name, gradient in wanted.at_weights.items():
-        assert_stats(run, name, "weight_gradient", 2, gradient)
-    assert sorted(run.names("weight_gradient")) == sorted(wanted.at_weights) != []
-    return run, wanted.loss
+    Case(stepping(way), past_the_input).check(tmp_path)
 
 
 @pytest.mark.parametrize("way", HIDDEN.values(), ids=HIDDEN)
 def test_of_a_hidden_pass_the_gradients_and_the_loss_are_logged(tmp_path, way):
-    run, loss = check_gradients(tmp_path, way)
+    run, loss = check_weight_gradients(tmp_path, stepping(way))
     steps, losses = run.curve("loss")
     assert steps.tolist() == list(range(8))
     assert losses[2] == pytest.approx(loss, 1e-5)
@@ -124,7 +106,7 @@ def test_hidden_gradients_are_unscaled(tmp_path, is_dynamic):
             return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 64, 1)
         return keras.optimizers.SGD(loss_scale_factor=64)
 
-    check_gradients(tmp_path, in_halves, optimizer=optimizer)
+    check_weight_gradients(tmp_path, stepping(in_halves), optimizer=optimizer)
 
 
 def test_a_pull_back_from_the_predictions(tmp_path):

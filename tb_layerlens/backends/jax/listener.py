@@ -18,7 +18,6 @@ from tb_layerlens.backends.jax.exits import Arrived, Exits
 from tb_layerlens.backends.jax.private import INNER_VJP
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.dense.listener import DenseListener, Gradients
-from tb_layerlens.backends.keras.dense.observer import losses_in
 from tb_layerlens.backends.keras.sightings import SeenLoss, Sightings
 from tb_layerlens.backends.random_numbers import StandInRandom
 from tb_layerlens.capture.observed import Batch, Feed
@@ -137,16 +136,12 @@ class JaxListener(DenseListener, StandInRandom):
         return value, jax.tree_util.Partial(pull_back), *[aux] * has_aux
 
     def stateless_apply(self, original: Original, optimizer: Any, /, *args: Any, **kw: Any) -> Any:
-        """Gradients that were taken out of our sight, as in a loop, show once they are applied."""
         with self.sightings.own_work():
             names = "optimizer_variables", "grads", "trainable_variables"
             state, gradients, weights = map((dict(zip(names, args, strict=False)) | kw).get, names)
-            known = losses_in(self.sightings).trained
             variables = [self.variables.get(id(one)) for one in jax.tree.leaves(weights)]
-            is_new = not known & set(map(id, variables)) and any(v is not None for v in variables)
-            if is_new and self.is_in_own_graph and not self.is_differentiating:
-                loss = SeenLoss(0, [], [], [], _scale_in(optimizer, state))
-                loss.skips_overflows = private.skips_overflows(optimizer)
+            if not self.is_differentiating and (loss := self._hidden_loss(optimizer, variables)):
+                loss.scale = _scale_in(optimizer, state)
                 self._saw_gradients(_Taken(variables, loss), gradients)
         return self.optimizer_apply(original, optimizer, *args, **kw)
 

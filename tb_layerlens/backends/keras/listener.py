@@ -12,6 +12,7 @@ from tb_layerlens.backends.keras.attention import Product, Scores
 from tb_layerlens.backends.keras.sightings import (
     SeenCall,
     SeenInput,
+    SeenLoss,
     SeenTensor,
     SeenTerm,
     Sightings,
@@ -151,6 +152,22 @@ class KerasListener(ABC):
     def stateless_apply(self, original: Original, optimizer: Any, /, *args: Any, **kw: Any) -> Any:
         return self.optimizer_apply(original, optimizer, *args, **kw)
 
+    def _trained(self) -> set[int]:
+        """The ids of the variables whose gradients have been seen."""
+        losses = (one for one in self.sightings.seen if isinstance(one, SeenLoss))
+        return {id(v) for loss in losses if loss.replica == self._replica for v in loss.variables}
+
+    def _hidden_loss(self, optimizer: Any, variables: Sequence[Any]) -> SeenLoss | None:
+        """Gradients that were taken out of our sight, as in a loop, show once they are applied.
+
+        None unless these are such. `variables` has None for what is no weight.
+        """
+        own = {id(one) for one in variables if one is not None}
+        if not (own and self.is_in_own_graph and own.isdisjoint(self._trained())):
+            return None
+        skips = private.skips_overflows(optimizer)
+        return SeenLoss(self._replica, [], [], [], skips_overflows=skips, is_hidden=True)
+
     def _begin(self, layer: Any, args: Sequence[Any], kwargs: Any) -> SeenCall | None:
         sightings = self.sightings
         sightings.before_use(layer)
@@ -204,3 +221,15 @@ class KerasListener(ABC):
         ]
         self.sightings.seen.append(seen)
         return self._watch_outputs(seen, outputs)
+
+
+def given_to_apply(optimizer: Any, grads: Any, trainable_variables: Any = None) -> list[Any]:
+    """For the arguments of Keras 3's `apply`, each gradient with its variable."""
+    given = private.built_for(optimizer) if trainable_variables is None else trainable_variables
+    return list(zip(grads, given, strict=False))
+
+
+def scale_of_gradients(optimizer: Any) -> Any:
+    """What a Keras 3 optimizer takes them to be multiplied by, if anything."""
+    is_scaled = hasattr(optimizer, "inner_optimizer") or optimizer.loss_scale_factor is not None
+    return optimizer.scale_loss(private.keras_ops().ones((), "float32")) if is_scaled else None

@@ -171,6 +171,8 @@ class Outliner:
         if loss is None:
             if not is_float(seen.values):
                 return measurement.NOT_FLOAT
+            if any(one.is_hidden for one in losses):
+                return measurement.HIDDEN_PASS
             if not seen.is_taped or not self._losses:
                 return self.why_untaped if self._losses else measurement.NO_TAPE
             return measurement.OTHER_LOSS if seen.gradients else measurement.DISCONNECTED

@@ -202,6 +202,11 @@ def skips_overflows(optimizer: Any) -> bool:
     return hasattr(optimizer, "inner_optimizer") and getattr(optimizer, "dynamic", True)
 
 
+def built_for(optimizer: Any) -> list[Any]:
+    """The variables that `apply` means when it is given none."""
+    return list(optimizer._trainable_variables)
+
+
 def loss_scale(optimizer: Any) -> tuple[Any, float] | None:
     """The variable that holds a dynamic loss scale, and the scale that it began with."""
     if not skips_overflows(optimizer):

@@ -109,6 +109,8 @@ class SeenLoss:
     skips_overflows: bool = False
     summed: dict[int, Any] = field(default_factory=dict)
     """By place in `gradients`: the sum over workers, where the step itself computed it."""
+    is_hidden: bool = False
+    """Whether its backward pass was out of sight, so that it is known only from the optimizer."""
 
 
 @dataclass(eq=False)

@@ -156,9 +156,10 @@ class TensorFlowObserver:
     def has_seen_loss(self) -> bool:
         """In the step that is running."""
         seen = self._sightings.seen if self._sightings else ()
-        return bool(self.losses) or any(
-            one.outlined.loss_terms if isinstance(one, SeenFunction) else isinstance(one, SeenLoss)
-            for one in seen
+        return bool(
+            self.losses
+            or any(one.outlined.loss_terms for one in seen if isinstance(one, SeenFunction))
+            or any(one.targets for one in seen if isinstance(one, SeenLoss))
         )
 
     def counts(self) -> Counts:

@@ -13,6 +13,7 @@ from tb_layerlens.backends.hooks import Original, Target
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.attention import Sampled
 from tb_layerlens.backends.keras.dense.listener import DenseListener, Gradients
+from tb_layerlens.backends.keras.listener import given_to_apply, scale_of_gradients
 from tb_layerlens.backends.keras.outliner import Layouts
 from tb_layerlens.backends.keras.sightings import SeenCall, SeenLoss, SeenTensor, Sightings
 from tb_layerlens.backends.torch.arrays import DIALECT
@@ -119,6 +120,8 @@ class TorchListener(DenseListener):
     def optimizer_apply(self, original: Original, optimizer: Any, /, *args: Any, **kw: Any) -> Any:
         """A backward pass fills every gradient on its way. Those applied are the loss's own."""
         with self.sightings.own_work():
+            if original.__name__ == "apply" and self._slots:
+                self._saw_applied(optimizer, given_to_apply(optimizer, *args, **kw))
             applied = args[1] if len(args) > 1 else kw.get("trainable_variables")
             loss = next((s for s in reversed(self.sightings.seen) if isinstance(s, SeenLoss)), None)
             if loss and applied is not None and not self._is_applying:
@@ -131,6 +134,14 @@ class TorchListener(DenseListener):
             return super().optimizer_apply(original, optimizer, *args, **kw)
         finally:
             self._is_applying = was_applying
+
+    def _saw_applied(self, optimizer: Any, pairs: Sequence[tuple[Any, Any]]) -> None:
+        variables = [variable for _, variable in pairs]
+        if loss := self._hidden_loss(optimizer, variables):
+            loss.variables, loss.scale = variables, scale_of_gradients(optimizer)
+            tensor = private.keras_ops().convert_to_tensor
+            self._keep(loss, (None if one is None else tensor(one) for one, _ in pairs))
+            self.sightings.seen.append(loss)
 
     def _before_own_optimizer(self, *_: Any) -> None:
         if self.hears_ops:

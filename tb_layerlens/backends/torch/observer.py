@@ -10,6 +10,7 @@ from tb_layerlens.backends import hooks, random_numbers
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.dense.observer import (
     DenseObserver,
+    Late,
     Seen,
     losses_in,
     outline_of,
@@ -53,6 +54,8 @@ class TorchObserver(DenseObserver):
         """The bytes of the smallest batch for whose logged step the device had no room."""
         self._has_keras_loss = False
         """A hand-written loss is recognised from whole outputs, so then the host keeps those."""
+        self._sees_loss: bool | None = None
+        """In the latest step that was listened to."""
         self._steps_to_follow: float = _FOLLOWED_STEPS
         keras_targets = private.targets()
         for_losses = [one for one in keras_targets if one[0] in ("scale_loss", "optimizer_apply")]
@@ -113,7 +116,7 @@ class TorchObserver(DenseObserver):
             listener = kind(Sightings(settings), self._trainable, slots, follows_ops)
             is_at_risk = logged and not why and settings.on_device and self.arrays.has_devices
             undo = undoing_passes(settings.names.model) if is_at_risk else None
-            totals = self.loss_totals() if why else None
+            totals = self.loss_totals() if why else self._totals_in_case()
         except Exception as error:
             return self._step(data), error
         if not why:
@@ -145,9 +148,20 @@ class TorchObserver(DenseObserver):
                 seen = self._outline(listener, slots, data)
             else:
                 seen = losses_in(listener.sightings)
+            self._sees_loss = self._sees_loss if why else bool(seen.losses)
             return logs, self._complete(observed, seen, data, logs, totals)
         except Exception as error:
             return logs, error
+
+    def _totals_in_case(self) -> Late | None:
+        """For a step that may hide its loss. The first one's stay on the device unless it does."""
+        if self._sees_loss or self.settings.is_validation or self.settings.is_probe:
+            return None
+        if self._sees_loss is not None:
+            return self.loss_totals()
+        totals = private.loss_totals(self.settings.names.model)
+        copies = [self.value_of(one).detach().clone() for one in totals]
+        return lambda: list(map(self.total, copies))
 
     def _slots(self, settings: Settings, is_again: bool) -> TorchSlots:
         """The host always has room for examples, which a NaN's snapshot may turn out to need."""

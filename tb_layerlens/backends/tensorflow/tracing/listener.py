@@ -10,7 +10,7 @@ import tensorflow as tf
 from tb_layerlens.backends import hooks
 from tb_layerlens.backends.hooks import Original, Target
 from tb_layerlens.backends.keras import private as keras_private
-from tb_layerlens.backends.keras.listener import KerasListener
+from tb_layerlens.backends.keras.listener import KerasListener, given_to_apply, scale_of_gradients
 from tb_layerlens.backends.keras.sightings import (
     SeenCall,
     SeenLoss,
@@ -28,7 +28,8 @@ from tb_layerlens.backends.tensorflow.tracing.sightings import Outlined, SeenFun
 class GraphSightings(Sightings):
     """The sightings of one graph, or of one eager step.
 
-    `run_function` decides what becomes of a `tf.function` that is called within.
+    `run_function` decides what becomes of a `tf.function` that is called within. Unless it
+    `goes_back`, any gradients that it applies are another function's, and are seen there.
     """
 
     def __init__(
@@ -36,9 +37,10 @@ class GraphSightings(Sightings):
         settings: Settings,
         run_function: Callable[..., Any],
         before_use: Callable[[Any], None] | None = None,
+        goes_back: bool = True,
     ) -> None:
         super().__init__(settings, before_use)
-        self.run_function = run_function
+        self.run_function, self.goes_back = run_function, goes_back
         self.graph = private.current_graph()
         self.strategy: Any = None
         self.undo_seeds: list[Callable[[], None]] = []
@@ -163,6 +165,19 @@ class Listener(KerasListener, StandInRandom):
             gradients = [tf.zeros_like(source) if g is None else g for g, source in pairs]
         return tf.nest.pack_sequence_as(sources, gradients)
 
+    def optimizer_apply(self, original: Original, optimizer: Any, /, *args: Any, **kw: Any) -> Any:
+        """Keras 3 passes them all on to `apply`, which tf-keras lacks. There they come unscaled."""
+        if not hasattr(optimizer, "apply"):
+            pairs = list(args[0] if args else kw.pop("grads_and_vars"))  # Often an iterator.
+            args = (pairs, *args[1:])
+            with self.sightings.own_work():
+                self._saw_applied(optimizer, pairs)
+        elif original.__name__ == "apply":
+            with self.sightings.own_work(), private.off_the_record():
+                if loss := self._saw_applied(optimizer, given_to_apply(optimizer, *args, **kw)):
+                    loss.scale = scale_of_gradients(optimizer)
+        return super().optimizer_apply(original, optimizer, *args, **kw)
+
     def replicas(self, original: Original, strategy: Any, function: Any, *args: Any) -> Any:
         self.sightings.strategy = strategy
 
@@ -225,6 +240,23 @@ class Listener(KerasListener, StandInRandom):
             if tensor.is_taped
         ]
 
+    def _trained(self) -> set[int]:
+        functions = (one for one in self.sightings.seen if isinstance(one, SeenFunction))
+        own = (one.outlined.trained for one in functions if one.replica == self._replica)
+        return super()._trained().union(*own)
+
+    def _saw_applied(self, optimizer: Any, pairs: Sequence[tuple[Any, Any]]) -> SeenLoss | None:
+        variables = variables_among(variable for _, variable in pairs)
+        if not (self.sightings.goes_back and (loss := self._hidden_loss(optimizer, variables))):
+            return None
+        loss.variables = variables
+        # Accumulated ones are often variables, which the step goes on to clear.
+        loss.gradients = [
+            one if one is None or isinstance(one, tf.IndexedSlices) else tf.convert_to_tensor(one)
+            for one, _ in pairs
+        ]
+        return self._add_loss(loss)
+
     def _saw_loss(self, target: Any, trained: Sequence[tuple[Any, Any]]) -> SeenLoss:
         variables, gradients = map(list, zip(*trained, strict=True))
         seen = SeenLoss(self._replica, tf.nest.flatten(target), variables, gradients)
@@ -235,7 +267,10 @@ class Listener(KerasListener, StandInRandom):
                 matching[0] if matching else -1
             )
             seen.targets = [loss] if matching else [unscaled(t, seen.scale) for t in seen.targets]
-        for variable in variables:
+        return self._add_loss(seen)
+
+    def _add_loss(self, seen: SeenLoss) -> SeenLoss:
+        for variable in seen.variables:
             self.sightings.before_use(variable)
         self.sightings.seen.append(seen)
         return seen

@@ -41,8 +41,10 @@ class Outlined:
 
     @cached_property
     def loss_terms(self) -> list[list[Slot]]:
+        """Of the losses whose value was seen."""
         events: Any = self.outline.events
-        return [[term for at in own for term in events[at].terms] for own in self.outline.losses()]
+        terms = ([term for at in own for term in events[at].terms] for own in self.outline.losses())
+        return list(filter(None, terms))
 
     @cached_property
     def trained(self) -> frozenset[int]:

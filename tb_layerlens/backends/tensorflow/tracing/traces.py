@@ -1,6 +1,7 @@
 """What we know of a trace of the user's function, and the record of its ops."""
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -15,6 +16,7 @@ from tb_layerlens.records.step import Document
 # Beyond this many traces of one function, only their number and size are written.
 MOST_GRAPHS = 20
 _MOST_SIGNATURE_LENGTH = 300
+_BACKWARD_SCOPE = re.compile("gradient_tape/|gradients/")
 
 
 class Trace:
@@ -50,7 +52,7 @@ class Trace:
     @cached_property
     def _census(self) -> tuple[Counter[str], bool, bool]:
         nodes = list(_nodes(self.concrete.graph.as_graph_def()))
-        goes_back = any("gradient_tape/" in node.name for node in nodes)
+        goes_back = any(_BACKWARD_SCOPE.search(node.name) for node in nodes)
         return Counter(node.op for node in nodes), any(map(draws_noise, nodes)), goes_back
 
 

@@ -158,7 +158,7 @@ def _trace(call: Invocation, settings: Settings, run_function: Callable[..., Any
         graph = private.current_graph()
         graph.seed = trace.concrete.graph.seed
         arguments = [(one.op.name if one.dtype != tf.resource else "", one) for one in graph.inputs]
-        sightings = GraphSightings(settings, run_function)
+        sightings = GraphSightings(settings, run_function, goes_back=trace.takes_gradients)
         try:
             with sightings.active(
                 [*private.STEP_TARGETS, *keras_private.targets(), *random_numbers.TARGETS]
