@@ -319,8 +319,10 @@ class RunData:
         steps = table.steps[table.present[0]].tolist()
         if step in steps:
             return NotLoggedError(f"The record of the {kind} {name!r} at step {step} is damaged.")
+        has_hint = step in self.steps and self.documents(format.NOTE)
         return NotLoggedError(
             f"The {kind} {name!r} is not logged at step {step!r}. Steps: {listing(steps)}."
+            + (" The run's `problems` may say why that step lacks it." if has_hint else "")
         )
 
     @cached_property

@@ -1,5 +1,7 @@
 """A device that fails at our work, for another cause than memory, does not end the training."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -106,7 +108,7 @@ def test_a_refusal_costs_only_batches_of_that_shape(
     for step, batch in enumerate(Uneven.sizes):
         assert run.stats("hidden/kernel", "update", step).std
         if step in lost:
-            assert "not logged" in why(run, "out", "activation", step)
+            assert re.search("not logged.*`problems`", why(run, "out", "activation", step))
         else:
             assert run.stats("out", "activation", step).count == batch
 
