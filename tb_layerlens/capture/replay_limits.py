@@ -1,6 +1,8 @@
 """How much a `History` may keep."""
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate
 
 from tb_layerlens.capture.protocols import Memory
 
@@ -9,6 +11,8 @@ MAX_STATE_BYTES = 2 * 2**30
 _LARGE_STATE_BYTES = 256 * 2**20
 _FEWEST_STEPS_FOR_LARGE_STATE = 8
 _SHARE_OF_FREE_MEMORY = 1 / 8
+_SMALL_STATE_BYTES, _SMALL_STATE_COUNT = 4 * 2**20, 128
+_NUMBER_BYTES = 8
 
 
 def state_obstacle(state_bytes: int) -> str:
@@ -31,6 +35,17 @@ def may_stay_on_device(state_bytes: int, memory: Memory) -> bool:
     Bringing it to the host keeps a GPU waiting for as long as several steps take.
     """
     return state_bytes <= (memory.limit - memory.peak) * _SHARE_OF_FREE_MEMORY < math.inf
+
+
+def small_state(sizes: Sequence[int]) -> list[int]:
+    """Of variables with these bytes, the places of those that are kept anew after an epoch.
+
+    Validation and callbacks change variables then: metrics, the rate, seeds, recurrent states.
+    """
+    order = sorted(range(len(sizes)), key=sizes.__getitem__)
+    order = order[: sum(size <= _NUMBER_BYTES for size in sizes) + _SMALL_STATE_COUNT]
+    totals = accumulate(sizes[at] for at in order)
+    return [at for at, total in zip(order, totals, strict=True) if total <= _SMALL_STATE_BYTES]
 
 
 def is_full(kept_bytes: int, batch_bytes: int) -> bool:

@@ -12,6 +12,7 @@ from tests.conformance.autodiff import BACKEND
 from tests.conformance.oracle import (
     Case,
     assert_same_weights,
+    fresh,
     normal,
 )
 
@@ -149,6 +150,64 @@ def test_in_the_update_after_a_scheduler_changed_it_between_epochs(tmp_path):
     assert place(origin) == ("update", "first")
 
 
+class Sampling(layers.Layer):
+    """As in a variational autoencoder, it draws in validation too."""
+
+    def __init__(self):
+        super().__init__()
+        self.seeds = keras.random.SeedGenerator(1)
+
+    def call(self, h):
+        return h + keras.random.normal(ops.shape(h), seed=self.seeds)
+
+
+def stateful(h):
+    return layers.GRU(4, stateful=True)(h[:, None])
+
+
+def halve_the_last_kernel(model):
+    kernel = model.get_layer("out").kernel
+    kernel.assign(kernel / 2)
+
+
+BETWEEN_EPOCHS = {
+    "validation draws": (lambda h: Sampling()(h), lambda _: None),
+    "validation moves a state": (stateful, lambda _: None),
+    "a callback sets weights": (lambda h: h, halve_the_last_kernel),
+}
+
+
+@pytest.mark.parametrize(("middle", "change"), BETWEEN_EPOCHS.values(), ids=BETWEEN_EPOCHS)
+def test_after_variables_changed_between_epochs(tmp_path, middle, change):
+    if middle is stateful and BACKEND == "jax":
+        pytest.skip("Keras' fit does not carry that state there.")
+
+    def make():
+        x = keras.Input((4,), batch_size=BATCH)
+        h = Trap(forward_trap, name="trap")(middle(layers.Dense(4)(x)), x)
+        return keras.Model(x, layers.Dense(2, name="out")(h))
+
+    class Changing(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            change(self.model)
+
+    x, y = data()
+    batches = zip(np.split(x, STEPS), np.split(y, STEPS), strict=True)
+    model = fresh(make)
+    model.compile("adam", "mse")
+    model.fit(
+        (one for one in batches),
+        steps_per_epoch=4,
+        epochs=4,
+        validation_data=(x[:BATCH], y[:BATCH]),
+        shuffle=False,
+        verbose=0,
+        callbacks=[ll.LayerLens(tmp_path, strict=True, every=100), Changing()],
+    )
+    (document,) = data_of(ll.read(tmp_path)).documents("origin")
+    assert place(Origin.from_json(document.body)) == ("forward", "trap")
+
+
 def test_in_the_very_last_step(tmp_path):
     x, y = (part[: (STEP + 1) * BATCH] for part in data())
     assert place(origin_of(tmp_path, trapped(backward_trap), x, y)) == ("backward", "trap")
@@ -184,7 +243,10 @@ def test_weights_that_python_spoilt_are_not_blamed_on_a_layer(tmp_path):
                 self.model.get_layer("out").bias.assign([np.nan, 0])
 
     origin = origin_of(tmp_path, trapped(lambda h, _: h + 1), callbacks=lambda: [Spoil()])
-    assert origin.stage == "unknown" and origin.first_step <= STEP <= origin.last_step
+    if BACKEND == "jax":  # There it shows that a callback has touched the model.
+        assert (place(origin), origin.name) == (("weights", "out"), "out/bias")
+    else:
+        assert origin.stage == "unknown" and origin.first_step <= STEP <= origin.last_step
 
 
 def test_it_can_be_turned_off(tmp_path):

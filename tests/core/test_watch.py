@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tb_layerlens as ll
-from tb_layerlens.capture import spikes
+from tb_layerlens.capture import replay_limits, spikes
 from tb_layerlens.records.origin import Origin
 from tests.core.numpy_backend import NumpyHistory, NumpyObserver, Variable
 from tests.core.trainings import Fits, assert_same_state, batch, documents, network, train
@@ -143,3 +143,8 @@ def test_losses_that_come_late_are_fetched_behind_the_next_step_and_none_is_lost
     assert (origin.stage, origin.first_step, origin.last_step) == ("input", STEP, STEP)
     assert ll.read(tmp_path).curve("loss")[0].tolist() == list(range(230))
     assert fetches[:200].count(2) >= 195  # All but those before a logged step or a check.
+
+
+def test_the_state_that_is_kept_anew_after_an_epoch_is_small():
+    assert replay_limits.small_state([3 * 2**20, 16, 2 * 2**20, 4]) == [3, 1, 2]
+    assert replay_limits.small_state([64] * 300 + [4] * 300) == [*range(300, 600), *range(128)]

@@ -29,21 +29,22 @@ class JaxHistory(KeptSteps):
         self._state_bytes, self._is_on_device = 0, False
 
     def add(self, state: Any, data: Any, was_set_from_outside: bool) -> None:
-        """Call it before the step runs. Python may have set numbers such as the learning rate."""
+        """Call it before the step runs. From outside come a new learning rate and the like."""
         if self.obstacle:
             return
-        numbers, size = {}, sum(getattr(one, "nbytes", 0) for one in jax.tree.leaves(data))
+        changed, size = {}, sum(getattr(one, "nbytes", 0) for one in jax.tree.leaves(data))
         if not self.steps or was_set_from_outside:
             arrays, self._tree = jax.tree.flatten(state)
             self._state_bytes = sum(one.nbytes for one in arrays)
             if not self.steps and self.has_room_for(size, self._state_bytes):
                 self._is_on_device = self.may_stay_on_device(self._state_bytes)
                 self.checkpoint = self._copies(arrays, self._is_on_device)
-            singles = {at: one for at, one in enumerate(arrays) if one.size == 1}
-            copies = self._copies(list(singles.values()), self._arrays.has_devices)
-            numbers = dict(zip(singles, copies, strict=True))
+            elif self.steps:
+                small = replay_limits.small_state([one.nbytes for one in arrays])
+                copies = self._copies([arrays[at] for at in small], self._arrays.has_devices)
+                changed = dict(zip(small, copies, strict=True))
         if self.has_room_for(size, self._state_bytes):
-            self.keep((data, numbers), size)
+            self.keep((data, changed), size, sum(one.nbytes for one, _ in changed.values()))
 
     def undoing(self, state: Any) -> Callable[[], Any] | None:
         """What gives back a state whose memory a step has taken. None if that breaks the cap."""
@@ -59,9 +60,9 @@ class JaxHistory(KeptSteps):
     def replay(self, log_from: int, thoroughly: bool = False) -> Steps:
         arrays = [_placed(*one) for one in self.checkpoint]
         try:
-            for index, (data, numbers) in enumerate(self.kept):
-                for at, number in numbers.items():
-                    arrays[at] = _placed(*number)
+            for index, (data, changed) in enumerate(self.kept):
+                for at, value in changed.items():
+                    arrays[at] = _placed(*value)
                 state = jax.tree.unflatten(self._tree, arrays)
                 state, observed = self._observe(state, data, index >= log_from, thoroughly)
                 arrays = jax.tree.leaves(state)

@@ -39,7 +39,7 @@ class Fit:
         self._sees_loss = False
 
     def begin_epoch(self) -> None:
-        self._observer.note_metrics_reset()
+        self._observer.begin_epoch()
 
     def execute(self, session: Session, train: Any, args: Any, steps_left: int | None) -> Any:
         (iterator,), count, one_step = args, self._steps_per_execution, None

@@ -179,8 +179,8 @@ class TensorFlowObserver:
         graphs, self._graphs = self._graphs, []
         return [document for make in graphs if (document := make(name_of))]
 
-    def note_metrics_reset(self) -> None:
-        self._traced_history.metrics_were_reset = True
+    def begin_epoch(self) -> None:
+        self._traced_history.is_new_epoch = True
 
     def function_call(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The one hook of a traced step that is not logged."""

@@ -38,7 +38,7 @@ class Fit:
         self._validations = Validations(validating)
 
     def begin_epoch(self) -> None:
-        self._observer.note_metrics_reset()
+        self._observer.begin_epoch()
 
     def execute(self, session: Session, train: Any, args: Any, steps_left: int | None) -> Any:
         logs = {}

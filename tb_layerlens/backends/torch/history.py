@@ -1,6 +1,5 @@
 """What it takes to run recent steps again: the variables once, and the batches since."""
 
-import math
 from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
@@ -17,6 +16,7 @@ from tb_layerlens.backends.torch.state import (
     restore,
     set_random_state,
 )
+from tb_layerlens.capture import replay_limits
 from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.protocols import Arrays, Steps
 from tb_layerlens.records.facts import LayerRole
@@ -37,7 +37,7 @@ class TorchHistory(KeptSteps):
         super().__init__(arrays)
         self._model, self._observe = model, observe
         self._tensors: list[Any] = []
-        self._numbers: list[Any] = []
+        self._small: list[Any] = []
         self._settings: list[Any] = []
         self._own_code: list[Any] = []
         self._python_state: object = None
@@ -52,9 +52,10 @@ class TorchHistory(KeptSteps):
         if not self.steps:
             self._begin(size)
         if self.has_room_for(size, self._state_bytes):
-            numbers = self._numbers if self.was_set_from_outside else self._settings
+            changed = self._small if self.was_set_from_outside and self.steps else self._settings
             # These stay on their device, since a copy to the host would wait for it.
-            self.keep((data, copies(numbers), random_state()), size)
+            step = data, copies(changed), random_state()
+            self.keep(step, size, sum(one.nbytes for one in changed if one.ndim))
             self.was_set_from_outside = False
 
     def after_step(self, optimizers: Sequence[Any]) -> None:
@@ -70,8 +71,8 @@ class TorchHistory(KeptSteps):
         try:
             restore(self.checkpoint)
             with random_state_kept():
-                for index, (data, numbers, then) in enumerate(self.kept):
-                    restore(numbers)
+                for index, (data, changed, then) in enumerate(self.kept):
+                    restore(changed)
                     set_random_state(then)
                     for tensor, _ in gradients:
                         tensor.grad = None
@@ -86,7 +87,8 @@ class TorchHistory(KeptSteps):
         variables = [*private.state_of(model), *getattr(optimizer, "variables", ())]
         tensors = [*map(private.value_of, variables), *model.buffers()]
         self._tensors = list({id(one): one for one in tensors}.values())
-        self._numbers = [one for one in self._tensors if math.prod(one.shape) == 1]
+        small = replay_limits.small_state([one.nbytes for one in self._tensors])
+        self._small = [self._tensors[at] for at in small]
         rate = private.learning_rate(optimizer)
         self._settings = [private.value_of(rate)] if private.is_variable(rate) else []
         custom = (one for one in layers_within(model) if facts.role_of(one) is LayerRole.CUSTOM)

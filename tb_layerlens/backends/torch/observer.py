@@ -74,7 +74,7 @@ class TorchObserver(DenseObserver):
     def send_for(self, tensor: Any) -> Callable[[], float]:
         return send_for(tensor.detach().sum() if tensor.ndim else tensor)
 
-    def note_metrics_reset(self) -> None:
+    def begin_epoch(self) -> None:
         self._kept.was_set_from_outside = True
 
     def run(self, step: Callable[[Any], Any], data: Any) -> Any:

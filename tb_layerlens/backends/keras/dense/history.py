@@ -24,10 +24,11 @@ class KeptSteps:
         self.checkpoint: Any = []
         self.kept: list[Any] = []
 
-    def keep(self, step: Any, size: int) -> None:
+    def keep(self, step: Any, size: int, state_size: int = 0) -> None:
+        """`size` is the batch's, and `state_size` that of any variables kept with it."""
         self.kept.append(step)
         self._has_seen_a_step = True
-        self.steps, self._bytes = self.steps + 1, self._bytes + size
+        self.steps, self._bytes = self.steps + 1, self._bytes + size + state_size
         self.is_full = replay_limits.is_full(self._bytes, size)
 
     def may_stay_on_device(self, state_bytes: int) -> bool:

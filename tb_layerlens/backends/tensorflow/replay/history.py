@@ -34,19 +34,21 @@ _NO_MEMORY = "the device ran out of memory"
 @dataclass(frozen=True)
 class _Variables:
     all: list[Handle]
-    scalars: list[Handle]
+    small: list[Handle]
+    """Those that are kept anew after an epoch."""
     settings: list[Handle]
     """The scalars that the step only reads."""
     batch_bytes: int | None
     """The size of a batch, if the trace takes only one size."""
     state_bytes: int
+    small_bytes: int
 
 
 class TracedHistory:
     """The `History` of a traced step. `observe` runs one call again: logged, and thoroughly."""
 
     def __init__(self, observe: Callable[[Invocation, bool, bool], ObservedStep]) -> None:
-        self.metrics_were_reset = self.is_short_of_memory = self._has_seen_a_step = False
+        self.is_new_epoch = self.is_short_of_memory = self._has_seen_a_step = False
         self._observe = observe
         self._variables: dict[Trace, _Variables | str] = {}
         self.give_up("the watch is off")
@@ -59,7 +61,7 @@ class TracedHistory:
         self._checkpoint: State = []
         self._is_on_device = False
         self._calls: list[tuple[Invocation, State]] = []
-        """Each with the single numbers that Python may have set before it, such as the rate."""
+        """Each with the variables that Python may have set before it, such as the rate."""
         self._saved: set[Trace] = set()
 
     @property
@@ -94,9 +96,11 @@ class TracedHistory:
             )
             self._is_on_device |= stays
             self._has_seen_a_step = True
-        patched = variables.scalars if self.metrics_were_reset else variables.settings
+        patched = variables.settings
+        if self.is_new_epoch and self._calls:
+            patched, self._bytes = variables.small, self._bytes + variables.small_bytes
         self._calls.append((call, [(one, one.read()) for one in patched]))
-        self.metrics_were_reset, self.steps, self._bytes = False, self.steps + 1, self._bytes + size
+        self.is_new_epoch, self.steps, self._bytes = False, self.steps + 1, self._bytes + size
         self.is_full = replay_limits.is_full(self._bytes, size)
         return None
 
@@ -152,13 +156,15 @@ def _variables_of(call: Invocation) -> _Variables | str:
         return "the step takes variables as arguments"
     handles = state.handles_among(call.captures)
     values = [handle.read() for handle in handles]
-    nbytes = sum(map(private.size_in_bytes, values))
-    if obstacle := replay_limits.state_obstacle(nbytes):
+    sizes = list(map(private.size_in_bytes, values))
+    if obstacle := replay_limits.state_obstacle(sum(sizes)):
         return obstacle
     scalars = [h for h, value in zip(handles, values, strict=True) if math.prod(value.shape) == 1]
     placeholders = {id(outer): inner for outer, inner in call.trace.concrete.graph.captures}
     settings = [h for h in scalars if not _is_assigned(placeholders.get(id(h.resource)))]
-    return _Variables(handles, scalars, settings, _batch_bytes(call), nbytes)
+    places = replay_limits.small_state(sizes)
+    small, small_bytes = [handles[at] for at in places], sum(sizes[at] for at in places)
+    return _Variables(handles, small, settings, _batch_bytes(call), sum(sizes), small_bytes)
 
 
 def _batch_bytes(call: Invocation) -> int | None:
