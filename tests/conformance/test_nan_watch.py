@@ -98,6 +98,19 @@ def test_between_logged_steps(tmp_path, capsys, stage, trap, xla):
     assert (finding.rule, finding.layer, finding.step) == ("non_finite", "trap", STEP)
 
 
+@pytest.mark.parametrize(
+    ("stage", "trap"), [("forward", forward_trap), ("backward", backward_trap)]
+)
+def test_behind_a_recurrent_layer_under_xla(tmp_path, stage, trap):
+    def make():
+        x = keras.Input((4,))
+        h = layers.GRU(4)(layers.Dense(3)(layers.Reshape((2, 2))(x)))
+        return keras.Model(x, layers.Dense(2)(Trap(trap, name="trap")(h, x)))
+
+    origin = origin_of(tmp_path, make, compile={"jit_compile": JIT[-1]}, drift=1e-5 * JIT[-1])
+    assert place(origin) == (stage, "trap")
+
+
 def test_the_state_after_a_replay_is_the_state_without_one(tmp_path):
     def loss(y, prediction):  # Only its value is spoilt, so training goes on with real numbers.
         return ops.mean((y - prediction) ** 2) + ops.log(ops.min(y[:, 0]) + 50)

@@ -263,7 +263,9 @@ def trace_like(function: Any, trace: Any, body: Callable[..., Any], args: Any, k
         reduce_retracing=True,
         lock=None,
     )
-    return tracing_compilation.trace_function(args, kwargs, options)
+    # A call of the function has entered it already, but a replay has not.
+    with polymorphic_function.OptionalXlaContext(is_xla(function)):
+        return tracing_compilation.trace_function(args, kwargs, options)
 
 
 class _AlwaysOfType:
