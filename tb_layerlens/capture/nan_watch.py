@@ -38,6 +38,9 @@ class NanWatch:
         self._clean_at = first_step
         """The weights were finite before this step."""
         self._harmless = recorder.harmless
+        self._added_steps = 0
+        """How many earlier steps' gradients an update may include."""
+        self._logged_in_a_row = range(0)
 
     def after_steps(
         self,
@@ -53,8 +56,10 @@ class NanWatch:
         """
         recent, is_suspect = self.recent, not math.isfinite(sum(observed.losses))
         if record:
+            self._note_logged(first, observed)
             if not self._harmless.has_seen_a_step:
                 self._excuse_infinite_weights(record)
+            is_suspect = is_suspect or self._spoils_sums(observed, record)
             is_suspect = is_suspect or any(k.kind == names.UPDATE for k in self._spoilt(record))
             if not is_suspect:
                 self._excuse(observed, record)
@@ -76,13 +81,39 @@ class NanWatch:
             return None
         return self._investigate(stop - 1, stop, ObservedStep(), None)
 
+    def _note_logged(self, step: int, observed: ObservedStep) -> None:
+        row = self._logged_in_a_row
+        self._logged_in_a_row = range(row.start if row.stop == step else step, step + 1)
+        if observed.outline and not observed.outline.unseen:
+            self._added_steps = max(observed.outline.accumulates - 1, 0)
+
+    def _spoils_sums(self, observed: ObservedStep, record: StepRecord) -> bool:
+        """Whether a gradient that the optimizer only adds up will spoil a later update."""
+        outline = observed.outline
+        if not (outline and outline.accumulates):
+            return False
+        harmful = (
+            ("NaN",) if outline.clipping and outline.clipping[0] == "value" else ("NaN", "Inf")
+        )
+        spoilt = self._spoilt(record).items()
+        return any(key.kind == names.WEIGHT_GRADIENT and one in harmful for key, one in spoilt)
+
+    def _unless_added_before(self, found: Origin, seen_from: int) -> Origin:
+        """An update is to blame only if all the gradients in it were seen to be finite."""
+        first = max(found.first_step - self._added_steps, 0)
+        if found.stage != origin.UPDATE or first >= seen_from:
+            return found
+        why = "the optimizer had added up gradients that were not seen"
+        return Origin(origin.UNKNOWN, first, found.last_step, found.value, why_unknown=why)
+
     def _investigate(
         self, first: int, stop: int, observed: ObservedStep, record: StepRecord | None
     ) -> Discovery:
         why, last, loss = self.recent.history.obstacle, stop - 1, sum(observed.losses)
         if not why:
             try:
-                if found := self._replay():
+                suspect = first if record and self._spoils_sums(observed, record) else None
+                if found := self._replay(suspect):
                     return found
                 why = "the steps did not replay the same"
             except Exception as error:
@@ -107,34 +138,45 @@ class NanWatch:
                 last = first - 1
             elif sees_all or self._bad_inputs(observed):
                 snapshot = self._recorder.record(observed, first, snapshot=True).snapshot
-                return Discovery(locator.find(), StepRecord(first, snapshot=snapshot))
+                made = self._unless_added_before(locator.find(), self._logged_in_a_row.start)
+                return Discovery(made, StepRecord(first, snapshot=snapshot))
         elif first == last and observed.losses and (inputs := self._bad_inputs(observed)):
             name, value, examples = inputs[0]
             return Discovery(Origin(origin.INPUT, first, first, value, None, name, None, examples))
-        start, value = min(self._clean_at, last), "Inf" if math.isinf(loss) else "NaN"
+        start = max(min(self._clean_at, last) - self._added_steps, 0)
+        value = "Inf" if math.isinf(loss) else "NaN"
         return Discovery(Origin(origin.UNKNOWN, start, last, value, why_unknown=why))
 
-    def _replay(self) -> Discovery | None:
-        """One replay finds the guilty step, and a second sees every layer of it."""
-        recorder = self._recorder
+    def _replay(self, suspect: int | None) -> Discovery | None:
+        """One replay finds the step that did harm, and a second sees every layer of the guilty one.
+
+        That is an earlier one if its gradients were only added up, as the `suspect`'s were.
+        """
         with closing(self.recent.replay(log_from=format.MAX_STEP)) as steps:
             spoilt = (
                 step
                 for step, again in steps
-                if not (math.isfinite(sum(again.losses)) and self._weights_are_finite())
+                if step == suspect
+                or not (math.isfinite(sum(again.losses)) and self._weights_are_finite())
             )
-            if (step := next(spoilt, None)) is None:
+            if (last := next(spoilt, None)) is None:
                 return None
-        with closing(self.recent.replay(log_from=step, thoroughly=True)) as steps:
-            observed = next((again for at, again in steps if at == step), None)
-            if observed is None or observed.outline is None:
-                return None
-            whole = recorder.record_all_layers(observed, step)
-            locator = self._locator(observed, whole)
-            if not (locator.did_harm or locator.old_damage()):
-                return None
-            found = locator.old_damage() or locator.find()
-            return Discovery(found, recorder.record(observed, step, snapshot=True))
+        first = last - self._added_steps
+        with closing(self.recent.replay(log_from=first, thoroughly=True)) as steps:
+            for step, observed in steps:
+                if step >= first and ((found := self._made_in(step, observed)) or step == last):
+                    return found
+        return None
+
+    def _made_in(self, step: int, observed: ObservedStep) -> Discovery | None:
+        if observed.outline is None:
+            return None
+        whole = self._recorder.record_all_layers(observed, step)
+        locator = self._locator(observed, whole)
+        if not (locator.did_harm or locator.old_damage() or self._spoils_sums(observed, whole)):
+            return None
+        found = locator.old_damage() or self._unless_added_before(locator.find(), self.recent.first)
+        return Discovery(found, self._recorder.record(observed, step, snapshot=True))
 
     def _locator(self, observed: ObservedStep, record: StepRecord) -> Locator:
         named, to_numpy = self._recorder.name(observed), self._recorder.arrays.to_numpy

@@ -163,8 +163,8 @@ class Outline:
     """In the order in which they ended."""
     feeds: Callable[[], Mapping[int, Sequence[Feed]]]
     """What flows into each leaf call, input and loss. It is asked only for a new structure."""
-    accumulates: bool = False
-    """Whether an optimizer only adds up the gradients of some steps."""
+    accumulates: int = 0
+    """If an optimizer adds up the gradients of several steps for one update, of how many."""
     clipping: tuple[str, float] | None = None
     """The optimizer's limit on gradients: `global_norm`, `norm` (of each) or `value`."""
     is_reused: bool = False

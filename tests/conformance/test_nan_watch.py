@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 
 import tb_layerlens as ll
+from tb_layerlens.capture import nan_watch
 from tb_layerlens.reading.run import data_of
 from tb_layerlens.records.origin import Origin
 from tests.conformance.autodiff import BACKEND
@@ -161,6 +162,38 @@ def test_in_the_update_after_a_scheduler_changed_it_between_epochs(tmp_path):
     fit = {"batch_size": BATCH, "epochs": STEPS}
     origin = origin_of(tmp_path, trapped(lambda h, _: h + 1), x, y, scheduler, fit=fit)
     assert place(origin) == ("update", "first")
+
+
+def accumulating():
+    """It applies the sums at steps 3, 7, 11 and 15."""
+    return keras.optimizers.SGD(gradient_accumulation_steps=4)
+
+
+@pytest.mark.parametrize("every", [10, STEP, 15])
+def test_in_a_gradient_that_the_optimizer_only_adds_up(tmp_path, every):
+    options = {"optimizer": accumulating, "options": {"every": every}}
+    assert place(origin_of(tmp_path, trapped(backward_trap), **options)) == ("backward", "trap")
+
+
+@pytest.mark.parametrize("every", [10, 15])
+def test_added_up_gradients_that_cannot_be_replayed_leave_a_range(tmp_path, monkeypatch, every):
+    monkeypatch.setattr(nan_watch, "CHECK_EVERY", 14)
+    options = {"optimizer": accumulating, "options": {"every": every}}
+    origin = origin_of(tmp_path, trapped(backward_trap), **options)
+    assert (origin.stage, origin.first_step, origin.last_step) == ("unknown", 12, 15)
+
+
+def test_in_the_update_of_added_up_gradients(tmp_path):
+    def optimizer():
+        def rate():
+            return ops.where(made[-1].iterations == 3, np.inf, 0.01)
+
+        made.append(keras.optimizers.SGD(rate, gradient_accumulation_steps=4))
+        return made[-1]
+
+    made = []
+    origin = origin_of(tmp_path, trapped(lambda h, _: h + 1), optimizer=optimizer)
+    assert (origin.stage, origin.first_step, origin.last_step) == ("update", 15, 15)
 
 
 class Sampling(layers.Layer):

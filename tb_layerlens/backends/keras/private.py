@@ -238,10 +238,10 @@ def loss_function(loss: Any) -> tuple[Any, dict[str, Any]]:
     return loss.fn, dict(loss._fn_kwargs)
 
 
-def optimizer_facts(optimizers: Sequence[Any]) -> tuple[bool, tuple[str, float] | None]:
-    """Whether one accumulates gradients, and the limit that a lone one clips them to."""
+def optimizer_facts(optimizers: Sequence[Any]) -> tuple[int, tuple[str, float] | None]:
+    """Over how many steps one adds up gradients, and the limit that a lone one clips them to."""
     limit = _clipping(optimizers[0]) if len(optimizers) == 1 else None
-    return any(map(_accumulates, optimizers)), limit
+    return max(map(_accumulates, optimizers), default=0), limit
 
 
 def _clipping(optimizer: Any) -> tuple[str, float] | None:
@@ -251,9 +251,9 @@ def _clipping(optimizer: Any) -> tuple[str, float] | None:
     return next(((k, float(v)) for k, v in limits if isinstance(v, int | float) and v > 0), None)
 
 
-def _accumulates(optimizer: Any) -> bool:
+def _accumulates(optimizer: Any) -> int:
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    return bool(getattr(optimizer, "gradient_accumulation_steps", None))
+    return int(getattr(optimizer, "gradient_accumulation_steps", None) or 0)
 
 
 def learning_rate(optimizer: Any) -> Any:
