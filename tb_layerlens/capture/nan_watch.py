@@ -13,7 +13,7 @@ from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.failures import cause_of
 from tb_layerlens.findings.origins import BadInput, Faults, Locator
 from tb_layerlens.records import format, names, origin
-from tb_layerlens.records.measurement import Flag, Stats
+from tb_layerlens.records.measurement import HIDDEN_PASS, Flag, Stats
 from tb_layerlens.records.names import Key
 from tb_layerlens.records.origin import Origin
 from tb_layerlens.records.step import StepRecord
@@ -200,6 +200,7 @@ class NanWatch:
             {key.name for key, value in self._harmless.tensors if value == "Inf"},
             {weight.name for weight in named.weights if weight.own.is_state},
             named.outline.is_blind,
+            HIDDEN_PASS in record.absences.values(),
         )
         series = {one.key: one for one in record.measurements.series}
         return Locator(faults, series, record.structure)

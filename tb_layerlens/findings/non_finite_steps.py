@@ -11,7 +11,7 @@ from tb_layerlens.findings.origins import Faults, Locator
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.records import origin as stages
 from tb_layerlens.records.curves import is_loss
-from tb_layerlens.records.measurement import Array, Flag
+from tb_layerlens.records.measurement import HIDDEN_PASS, Array, Flag
 from tb_layerlens.records.names import (
     ACTIVATION,
     KINDS,
@@ -128,7 +128,8 @@ def origin_in_logs(data: RunData, seen: Scan) -> Origin:
 
     spoilt = {Key(name, kind): value for kind in bad for name, value in bad[kind].items()}
     losses = [float(v[0]) for name, (_, v) in data.metrics([step]).items() if is_loss(name)]
-    faults = Faults(step, spoilt, losses, is_blind=_is_blind(data, step))
+    is_blind, is_hidden = _is_blind(data, step), HIDDEN_PASS in data.absences.values()
+    faults = Faults(step, spoilt, losses, is_blind=is_blind, hides_backward_pass=is_hidden)
     locator = Locator(faults, data.series, data.structure)
     return locator.old_damage() or locator.find()
 

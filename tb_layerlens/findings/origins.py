@@ -37,6 +37,7 @@ class Faults:
     """The weights that the forward pass sets, such as moving statistics."""
     is_blind: bool = False
     """Whether no layer's output could be looked at."""
+    hides_backward_pass: bool = False
 
 
 class Locator:
@@ -157,9 +158,8 @@ class Locator:
         return self._at(origin.BACKWARD, last[-1]) if last else None
 
     def _at_weight_gradient(self, key: Key, call: str) -> Origin:
-        """Without the gradients at outputs, a weightless layer after it may have made it."""
-        kinds = {one.kind for one in self._series}
-        if names.ACTIVATION in kinds and names.ACTIVATION_GRADIENT not in kinds:
+        """In a hidden pass, a weightless layer after it may have made it."""
+        if self._faults.hides_backward_pass:
             why = f"it was made in the backward pass, in {call} or after it"
             return self._origin(origin.UNKNOWN, self._spoilt[key], None, *key, (), why)
         return self._at(origin.BACKWARD, key, call)

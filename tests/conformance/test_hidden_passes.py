@@ -213,3 +213,12 @@ def test_a_nan_beside_a_hidden_backward_pass(tmp_path):
     backward = origin_of(nans.backward_trap)
     assert nans.place(backward) == ("unknown", None)
     assert "in the backward pass, in first or after it" in backward.sentence()
+
+
+@on_tensorflow
+def test_the_logs_alone_blame_no_layer_for_it_either(tmp_path):
+    make = stepping(by_jacobian, nans.trapped(nans.backward_trap))
+    nans.origin_of(tmp_path, make, options={"trace_nan": False, "every": nans.STEP})
+    finding = ll.diagnose(tmp_path)[0]
+    assert (finding.step, finding.layer) == (nans.STEP, None)
+    assert "in first or after it" in finding.message
