@@ -164,7 +164,8 @@ class NanWatch:
         first = last - self._added_steps
         with closing(self.recent.replay(log_from=first, thoroughly=True)) as steps:
             for step, observed in steps:
-                if step >= first and ((found := self._made_in(step, observed)) or step == last):
+                found = self._made_in(step, observed) if step >= first else None
+                if found or step == last:
                     return found
         return None
 

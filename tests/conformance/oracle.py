@@ -16,6 +16,11 @@ ROUNDING = 2e-6 if BACKEND == "jax" else 0.0
 # PyTorch has only the eager mode, and JAX's is too slow for more than one test.
 MODES = {"graph": False, "eager": True} if BACKEND == "tensorflow" else {"usual": False}
 both_modes = pytest.mark.parametrize("eager", MODES.values(), ids=MODES)
+LOSS_SCALES = {
+    "dynamic": lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 64, 1),
+    "fixed": lambda: keras.optimizers.SGD(loss_scale_factor=64),
+}
+both_loss_scales = pytest.mark.parametrize("optimizer", LOSS_SCALES.values(), ids=LOSS_SCALES)
 
 
 def normal(*shape, seed=0):

@@ -7,7 +7,7 @@ from keras import ops
 import tb_layerlens as ll
 from tests.conformance import test_nan_watch as nans
 from tests.conformance.autodiff import BACKEND
-from tests.conformance.oracle import check_weight_gradients, mlp, why
+from tests.conformance.oracle import both_loss_scales, check_weight_gradients, mlp, why
 
 pytestmark = pytest.mark.skipif(BACKEND == "jax", reason="Its steps are written otherwise.")
 if BACKEND == "tensorflow":
@@ -128,13 +128,8 @@ def test_on_a_device(tmp_path, force):
     check(tmp_path, BLIND[0])
 
 
-@pytest.mark.parametrize("is_dynamic", [True, False])
-def test_they_are_unscaled(tmp_path, is_dynamic):
-    def optimizer():
-        if is_dynamic:
-            return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 64, 1)
-        return keras.optimizers.SGD(loss_scale_factor=64)
-
+@both_loss_scales
+def test_they_are_unscaled(tmp_path, optimizer):
     check(tmp_path, BLIND[0], optimizer=optimizer)
 
 

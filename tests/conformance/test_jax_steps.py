@@ -15,6 +15,7 @@ from tests.conformance.oracle import (
     Y,
     assert_same_weights,
     assert_stats,
+    both_loss_scales,
     check_weight_gradients,
     lens,
     mlp,
@@ -99,13 +100,8 @@ def test_of_a_hidden_pass_the_gradients_and_the_loss_are_logged(tmp_path, way):
     assert "no_gradient" not in [one.rule for one in ll.diagnose(run)]
 
 
-@pytest.mark.parametrize("is_dynamic", [True, False])
-def test_hidden_gradients_are_unscaled(tmp_path, is_dynamic):
-    def optimizer():
-        if is_dynamic:
-            return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 64, 1)
-        return keras.optimizers.SGD(loss_scale_factor=64)
-
+@both_loss_scales
+def test_hidden_gradients_are_unscaled(tmp_path, optimizer):
     check_weight_gradients(tmp_path, stepping(in_halves), optimizer=optimizer)
 
 

@@ -225,9 +225,6 @@ BETWEEN_EPOCHS = {
 
 @pytest.mark.parametrize(("middle", "change"), BETWEEN_EPOCHS.values(), ids=BETWEEN_EPOCHS)
 def test_after_variables_changed_between_epochs(tmp_path, middle, change):
-    if middle is stateful and BACKEND == "jax":
-        pytest.skip("Keras' fit does not carry that state there.")
-
     def make():
         x = keras.Input((4,), batch_size=BATCH)
         h = Trap(forward_trap, name="trap")(middle(layers.Dense(4)(x)), x)

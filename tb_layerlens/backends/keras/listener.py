@@ -231,5 +231,5 @@ def given_to_apply(optimizer: Any, grads: Any, trainable_variables: Any = None) 
 
 def scale_of_gradients(optimizer: Any) -> Any:
     """What a Keras 3 optimizer takes them to be multiplied by, if anything."""
-    is_scaled = hasattr(optimizer, "inner_optimizer") or optimizer.loss_scale_factor is not None
+    is_scaled = private.skips_overflows(optimizer) or optimizer.loss_scale_factor is not None
     return optimizer.scale_loss(private.keras_ops().ones((), "float32")) if is_scaled else None

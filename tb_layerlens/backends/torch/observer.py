@@ -148,7 +148,8 @@ class TorchObserver(DenseObserver):
                 seen = self._outline(listener, slots, data)
             else:
                 seen = losses_in(listener.sightings)
-            self._sees_loss = self._sees_loss if why else bool(seen.losses)
+            if not why:
+                self._sees_loss = bool(seen.losses)
             return logs, self._complete(observed, seen, data, logs, totals)
         except Exception as error:
             return logs, error

@@ -24,7 +24,7 @@ class KeptSteps:
         self.checkpoint: Any = []
         self.kept: list[Any] = []
 
-    def keep(self, step: Any, size: int, state_size: int = 0) -> None:
+    def keep(self, step: Any, size: int, state_size: int) -> None:
         """`size` is the batch's, and `state_size` that of any variables kept with it."""
         self.kept.append(step)
         self._has_seen_a_step = True
