@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import itertools
 import math
 import sys
 import tempfile
@@ -16,13 +17,14 @@ import numpy as np
 from keras import layers
 
 import tb_layerlens as ll
-from benchmarks import backends
 from benchmarks.accelerator_device import (
     Peak,
     TensorFlowOperations,
     torch_operations,
     use_gpu_or_stand_in,
 )
+from benchmarks.accelerator_turns import Turns
+from tb_layerlens.backends.keras.fitting import Fitting
 from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.capture.session import Session
 
@@ -135,6 +137,32 @@ def train(name: str, batch: int, *callbacks: Any, steps: int = STEPS, **compile:
     return meter
 
 
+def timed(name: str, batch: int, **compile: Any) -> Turns:
+    """The batch is on the device already, so that no copying hides our cost."""
+    keras.backend.clear_session()
+    model, x = workload(name, batch)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(1e-7), loss, **compile)
+    x, y = map(keras.ops.convert_to_tensor, (x, np.arange(batch, dtype=np.int32) % 10))
+    turns, stand_in = Turns(lambda: keras.ops.convert_to_numpy(y + 1)), Fitting._stand_in
+    sides = iter(turns)
+
+    def take_turn(batch: int, logs: Any) -> None:
+        model.stop_training = not next(sides, None)
+
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        turns.scheduling(),
+        mock.patch.object(Fitting, "_stand_in", lambda own: turns.side == "plain" or stand_in(own)),
+    ):
+        taking = keras.callbacks.LambdaCallback(on_train_batch_begin=take_turn)
+        callbacks = [taking, ll.LayerLens(logs, strict=True)]
+        model.fit(
+            ((x, y) for _ in itertools.count()), shuffle=False, verbose=0, callbacks=callbacks
+        )
+    return turns
+
+
 def warm_up() -> None:
     """So that no import counts as compiling."""
     model, x = keras.Sequential([keras.Input((1,)), layers.Dense(1)]), np.ones((2, 1))
@@ -167,8 +195,7 @@ def compare(name: str, batch: int, how: str, is_timed: bool, **compile: Any) -> 
             f"plain {plain.compiling:.1f} s"
         )
     if is_timed:
-        cells = backends.cells(backends.measure(lambda: workload(name, batch), **compile))
-        found.append("plain step {}, logged {}, unlogged {}".format(*cells))
+        found.append(str(timed(name, batch, **compile)))
     print(f"{how}, {name}, batch {batch}: {'; '.join(found)}", flush=True)
 
 
