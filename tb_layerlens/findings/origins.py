@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tb_layerlens.records import names, origin
@@ -98,7 +98,7 @@ class Locator:
         if self._faults.is_blind and not self._is_only_in_update():
             why = "no layer's output could be seen in that step"
             value = next(iter(self._spoilt.values()), "NaN")
-            return self._origin(origin.UNKNOWN, value, None, None, None, (), why)
+            return self._hidden(value, None, None, why)
         return self._in_forward_pass() or self._in_backward_pass() or self._in_update()
 
     def _is_only_in_update(self) -> bool:
@@ -161,7 +161,7 @@ class Locator:
         """In a hidden pass, a weightless layer after it may have made it."""
         if self._faults.hides_backward_pass:
             why = f"it was made in the backward pass, in {call} or after it"
-            return self._origin(origin.UNKNOWN, self._spoilt[key], None, *key, (), why)
+            return self._hidden(self._spoilt[key], *key, why)
         return self._at(origin.BACKWARD, key, call)
 
     def _after(self, call: str, key: Key) -> Origin:
@@ -196,6 +196,10 @@ class Locator:
 
     def _at(self, stage: str, key: Key, layer: str | None = None) -> Origin:
         return self._origin(stage, self._spoilt[key], layer or self._series[key].layer, *key)
+
+    def _hidden(self, value: str, name: str | None, kind: str | None, why: str) -> Origin:
+        found = self._origin(origin.UNKNOWN, value, None, name, kind)
+        return replace(found, why_unknown=why, is_hidden=True)
 
     def _origin(self, stage: str, *rest: Any) -> Origin:
         return Origin(stage, self._faults.step, self._faults.step, *rest)

@@ -35,6 +35,8 @@ class Origin:
     why_unknown: str = ""
     is_between: bool = False
     """Whether it came from plain ops next to `layer`, which belong to no layer."""
+    is_hidden: bool = False
+    """For `UNKNOWN`, whether the step was logged, but the pass that made it could not be seen."""
 
     def sentence(self) -> str:
         when = f"step {self.first_step}"
@@ -75,4 +77,5 @@ class Origin:
             tuple(map(int, data["examples"])),
             str(data["why_unknown"]),
             bool(data.get("is_between")),
+            bool(data.get("is_hidden")),
         )

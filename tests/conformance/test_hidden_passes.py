@@ -197,6 +197,7 @@ def test_those_that_another_function_applies_are_logged_once(tmp_path, is_traced
 def test_a_nan_gets_its_step_and_no_layer(tmp_path, trap):
     origin = nans.origin_of(tmp_path, stepping(BLIND[0], nans.trapped(trap)))
     assert nans.place(origin) == ("unknown", None)
+    assert "one plain forward and backward pass" in ll.diagnose(tmp_path)[0].advice
 
 
 @on_tensorflow
@@ -217,3 +218,4 @@ def test_the_logs_alone_blame_no_layer_for_it_either(tmp_path):
     finding = ll.diagnose(tmp_path)[0]
     assert (finding.step, finding.layer) == (nans.STEP, None)
     assert "in first or after it" in finding.message
+    assert "every=1" not in finding.advice

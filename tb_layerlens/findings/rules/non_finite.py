@@ -32,6 +32,10 @@ _ADVICE = {
 _ADVICE_IF_UNKNOWN = (
     "Train again with trace_nan=True and every=1, so that the step in which it is born is logged."
 )
+_ADVICE_IF_HIDDEN = (
+    "The step runs that pass where it cannot be seen, as in a loop or in torch.compile. Train "
+    "again with one plain forward and backward pass, or give that step's batch to ll.probe."
+)
 _OVERFLOW = 1e15
 _FLOAT16_OVERFLOW = 1e3
 
@@ -68,7 +72,7 @@ def examine(data: RunData) -> Breakdown:
         origin.layer,
         origin.first_step,
         origin.sentence(),
-        _ADVICE.get(origin.stage, _ADVICE_IF_UNKNOWN),
+        _ADVICE.get(origin.stage, _ADVICE_IF_HIDDEN if origin.is_hidden else _ADVICE_IF_UNKNOWN),
         last_step=origin.last_step if origin.last_step != origin.first_step else None,
         name=shown and shown.name,
         kind=shown and shown.kind,
