@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 
 import tb_layerlens as ll
+from tb_layerlens.backends.keras.dense.history import KeptSteps
 from tb_layerlens.capture import nan_watch
 from tb_layerlens.reading.run import data_of
 from tb_layerlens.records.origin import Origin
@@ -150,6 +151,22 @@ def test_in_the_update_after_python_changed_the_learning_rate(tmp_path, hook):
     make = {"method": Spoil, "lambda": as_lambda}[hook]
     origin = origin_of(tmp_path, trapped(lambda h, _: h + 1), callbacks=lambda: [make()])
     assert place(origin) == ("update", "first")
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="Only there does it show what a callback has set.")
+def test_setting_the_rate_before_each_step_keeps_no_weights(tmp_path, monkeypatch):
+    class WarmUp(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            self.model.optimizer.learning_rate = 1e-3 * batch
+
+    def noted(history, step, batch_bytes, state_bytes):
+        kept.append(state_bytes)
+        keep(history, step, batch_bytes, state_bytes)
+
+    kept, keep = [], KeptSteps.keep
+    monkeypatch.setattr(KeptSteps, "keep", noted)
+    assert not origin_of(tmp_path, trapped(lambda h, _: h + 1), callbacks=lambda: [WarmUp()])
+    assert kept == [0, *[4] * (STEPS - 1)]
 
 
 def test_in_the_update_after_a_scheduler_changed_it_between_epochs(tmp_path):

@@ -28,21 +28,19 @@ class JaxHistory(KeptSteps):
         self._observe, self._done = observe, done
         self._state_bytes, self._is_on_device = 0, False
 
-    def add(self, state: Any, data: Any, was_set_from_outside: bool) -> None:
-        """Call it before the step runs. From outside come a new learning rate and the like."""
+    def add(self, state: Any, data: Any, latest: Any) -> None:
+        """Call it before the step runs. `latest` is the state that the step before gave."""
         if self.obstacle:
             return
         changed, size = {}, sum(getattr(one, "nbytes", 0) for one in jax.tree.leaves(data))
-        if not self.steps or was_set_from_outside:
+        if not self.steps or state is not latest:
             arrays, self._tree = jax.tree.flatten(state)
             self._state_bytes = sum(one.nbytes for one in arrays)
             if not self.steps and self.has_room_for(size, self._state_bytes):
                 self._is_on_device = self.may_stay_on_device(self._state_bytes)
                 self.checkpoint = self._copies(arrays, self._is_on_device)
             elif self.steps:
-                small = replay_limits.small_state([one.nbytes for one in arrays])
-                copies = self._copies([arrays[at] for at in small], self._arrays.has_devices)
-                changed = dict(zip(small, copies, strict=True))
+                changed = self._set_from_outside(arrays, latest)
         if self.has_room_for(size, self._state_bytes):
             self.keep((data, changed), size, sum(one.nbytes for one, _ in changed.values()))
 
@@ -69,6 +67,14 @@ class JaxHistory(KeptSteps):
                 yield observed
         finally:
             self._done()
+
+    def _set_from_outside(self, arrays: Sequence[Any], latest: Any) -> dict[int, tuple[Any, Any]]:
+        """Such as a new learning rate. A callback may set one before every step."""
+        known = dict(enumerate(jax.tree.leaves(latest)))
+        new = [at for at, one in enumerate(arrays) if one is not known.get(at)]
+        small = [new[at] for at in replay_limits.small_state([arrays[at].nbytes for at in new])]
+        copies = self._copies([arrays[at] for at in small], self._arrays.has_devices)
+        return dict(zip(small, copies, strict=True))
 
     def _copies(self, arrays: Sequence[Any], on_device: bool) -> list[tuple[Any, Any]]:
         if not on_device:

@@ -73,7 +73,7 @@ class JaxObserver(DenseObserver):
         """`own` is the user's function for one step."""
         self._own = own
         try:
-            self._kept.add(state, data, was_set_from_outside=state is not self._latest)
+            self._kept.add(state, data, self._latest)
         except Exception as error:
             self._kept.give_up("LayerLens had failed shortly before")
             self._report(error)
