@@ -4,7 +4,8 @@
 
 It uses a GPU if there is one, and else forces the path on the CPU. Each framework runs in a process
 of its own, and one that is not installed is left out. `--models` alone leaves only the kernel.
-Steps are timed only on a GPU, since a CPU's times say nothing about one.
+Steps are timed only on a GPU, since a CPU's times say nothing about one. There it also times
+PyTorch loops under `ll.attach`.
 
 With `--h100`, JAX's kernel and steps and PyTorch's kernel are compiled for that GPU, and not run.
 """
@@ -19,6 +20,8 @@ from benchmarks import h100
 
 FRAMEWORKS = ("jax", "torch", "tensorflow")
 MODELS = ("MLP", "Transformer", "ResNet50")
+LOOPS = (("ResNet50", "64"), ("ResNet50", "256"), ("GPT-2", "8"))
+"""Models and batches for `ll.attach`."""
 
 
 def main() -> None:
@@ -50,6 +53,8 @@ def main() -> None:
             runs += [["benchmarks.accelerator_xla", *size]] * (framework == "jax")
             step = ["benchmarks.accelerator_step", *size, *["--times"] * given.times]
             runs += [] if given.no_steps else [step]
+        if framework == "torch" and given.models and not given.no_steps:
+            runs += [["benchmarks.accelerator_loop", *loop] for loop in LOOPS]
         run_each(runs, env)
 
 

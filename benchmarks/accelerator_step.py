@@ -153,6 +153,7 @@ def timed(name: str, batch: int, **compile: Any) -> Turns:
     with (
         tempfile.TemporaryDirectory() as logs,
         turns.scheduling(),
+        contextlib.redirect_stdout(None),  # The findings, which tell of the tiny rate.
         mock.patch.object(Fitting, "_stand_in", lambda own: turns.side == "plain" or stand_in(own)),
     ):
         taking = keras.callbacks.LambdaCallback(on_train_batch_begin=take_turn)

@@ -38,11 +38,11 @@ class _Block(nn.Module):
         return x + self.mlp(self.second(x))
 
 
-class _Gpt(nn.Module):
-    def __init__(self, words: int, length: int, width: int) -> None:
+class Gpt(nn.Module):
+    def __init__(self, words: int, length: int, width: int, blocks: int, heads: int) -> None:
         super().__init__()
         self.words, self.places = nn.Embedding(words, width), nn.Embedding(length, width)
-        self.blocks = nn.Sequential(*(_Block(width, 4) for _ in range(4)))
+        self.blocks = nn.Sequential(*(_Block(width, heads) for _ in range(blocks)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, words)
 
     def forward(self, tokens: Any) -> Any:
@@ -52,7 +52,7 @@ class _Gpt(nn.Module):
 
 def gpt() -> Workload:
     tokens = torch.randint(1_000, (16, 129))
-    return _Gpt(1_000, 128, 128), tokens[:, :-1], tokens[:, 1:].flatten()
+    return Gpt(1_000, 128, 128, 4, 4), tokens[:, :-1], tokens[:, 1:].flatten()
 
 
 class _Logits(nn.Module):
