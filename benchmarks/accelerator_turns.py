@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from unittest import mock
 
-from benchmarks.pairs import STEADY_GAP
+from benchmarks.pairs import STEADY_GAP, with_range
 from tb_layerlens.capture.schedule import Schedule
 
 SIDES = ("plain", "unlogged", "logged")
@@ -66,11 +66,6 @@ class Turns:
         )
         steady = [a + (b - a) / STEADY_GAP for a, b in zip(unlogged, logged, strict=True)]
         return (
-            f"plain step {statistics.median(plain) * 1e3:.1f} ms, logged {_spread(logged, 2)}, "
-            f"unlogged {_spread(unlogged, 3)}, steady state {_spread(steady, 3)}"
+            f"plain step {statistics.median(plain) * 1e3:.1f} ms, logged {with_range(logged)}, "
+            f"unlogged {with_range(unlogged, 3)}, steady state {with_range(steady, 3)}"
         )
-
-
-def _spread(ratios: list[float], digits: int) -> str:
-    low, median, high = (f"{pick(ratios):.{digits}f}" for pick in (min, statistics.median, max))
-    return f"{median}× ({low}–{high})"

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.machine import steal_reported
+from benchmarks.pairs import with_range
 
 BACKENDS, MODELS = ("jax", "torch"), ("CNN", "Transformer")
 ROUNDS, STEPS = 11, 12
 SIDES = {"plain": None, "logged": 1, "unlogged": 10**6}
 
 
-def measure(workload: Callable[[], Any], **compile: Any) -> dict[str, list[float]]:
+def measure(workload: Callable[[], Any]) -> dict[str, list[float]]:
     """Seconds a step. The sides take turns at whole fits, since JAX runs ahead of Python."""
     import keras
     import numpy as np
@@ -27,7 +28,7 @@ def measure(workload: Callable[[], Any], **compile: Any) -> dict[str, list[float
     def compiled() -> Any:
         model, x = workload()
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(keras.optimizers.Adam(1e-6), loss, **compile)
+        model.compile(keras.optimizers.Adam(1e-6), loss)
         return model, np.concatenate([x] * STEPS), len(x)
 
     models, seconds = {side: compiled() for side in SIDES}, {side: [] for side in SIDES}
@@ -53,8 +54,8 @@ def cells(seconds: dict[str, list[float]]) -> list[str]:
     """The plain step's time, and the others' ratios to it with their range."""
     found = [f"{statistics.median(seconds['plain']) * 1e3:.0f} ms"]
     for side in ("logged", "unlogged"):
-        ratios = sorted(a / b for a, b in zip(seconds[side], seconds["plain"], strict=True))
-        found.append(f"{statistics.median(ratios):.2f}× ({ratios[0]:.2f}–{ratios[-1]:.2f})")
+        ratios = [a / b for a, b in zip(seconds[side], seconds["plain"], strict=True)]
+        found.append(with_range(ratios))
     return found
 
 

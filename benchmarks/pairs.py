@@ -45,6 +45,11 @@ def spread(found: Mapping[str, Any], digits: int = 2, plus: float = 0) -> str:
     return f"{median}× ± {found['margin']:.{digits}f} ({low}–{high})"
 
 
+def with_range(ratios: Sequence[float], digits: int = 2) -> str:
+    low, median, high = (f"{pick(ratios):.{digits}f}" for pick in (min, statistics.median, max))
+    return f"{median}× ({low}–{high})"
+
+
 def timed(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
