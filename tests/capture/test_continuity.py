@@ -48,6 +48,7 @@ def test_each_start_under_new_conditions_is_logged_densely(tmp_path):
     assert data_of(moved).documents("start")[0].body["earlier_learning_rate"] == pytest.approx(0.01)
 
 
+@pytest.mark.slow
 def test_a_loop_of_short_fits_stays_sparse_flat_and_quiet(tmp_path, capsys, monkeypatch):
     def dead():
         hidden = layers.Dense(8, "relu", bias_initializer=keras.initializers.Constant(-99))

@@ -84,6 +84,7 @@ def test_strings_integers_booleans_ragged_and_sparse_tensors(tmp_path, eager):
     assert "not floating-point" in why(run, "whole", "activation_gradient")
 
 
+@pytest.mark.slow
 def test_layers_inside_a_branch_or_a_loop(tmp_path):
     class Control(Handwritten):
         def __init__(self):
@@ -140,6 +141,7 @@ def test_a_python_branch_that_runs_a_layer_on_some_steps(tmp_path):
 
 
 @pytest.mark.parametrize("decorated", ["call", "train_step"])
+@pytest.mark.slow
 def test_methods_that_are_tf_functions_themselves(tmp_path, decorated):
     class Decorated(keras.Model):
         def __init__(self):

@@ -108,6 +108,7 @@ def assert_trains_bit_for_bit(tmp_path, make):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_random_models_train_bit_for_bit(tmp_path, seed):
     assert_trains_bit_for_bit(tmp_path, lambda: random_model(seed))
 

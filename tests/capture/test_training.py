@@ -78,6 +78,7 @@ def test_varying_lengths_are_traced_a_few_times_only(tmp_path):
     assert ll.read(tmp_path).stats("a", "activation", 10).count == 3 * 12 * 3
 
 
+@pytest.mark.slow
 def test_xla(tmp_path):
     Case(compile={"jit_compile": True}, drift=1e-6, rtol=1e-4).check(tmp_path)
 
@@ -111,6 +112,7 @@ class Noise(layers.Layer):
     [{}, {"run_eagerly": True}, {"steps_per_execution": 2}],
     ids=["graph", "eager", "loop"],
 )
+@pytest.mark.slow
 def test_noise_from_tf_random_goes_on_across_unlogged_steps_and_fits(tmp_path, compile_options):
     def train(*make_callbacks):
         stack = lambda: keras.Sequential([mlp(), Noise(name="noise")])  # noqa: E731
@@ -225,6 +227,7 @@ def test_no_tensor_of_a_logged_step_outlives_it(tmp_path, monkeypatch):
     assert alive[1:] == [0] * 4
 
 
+@pytest.mark.slow
 def test_two_models_in_two_threads(tmp_path):
     cases = [Case(compile={"run_eagerly": eager}) for eager in (False, True)]
     models = [case.model() for case in cases]

@@ -14,6 +14,7 @@ from tests.conformance.oracle import Case, assert_same_weights, mlp
 
 
 @pytest.mark.parametrize("module", [np.random, random], ids=["numpy", "python"])
+@pytest.mark.slow
 def test_a_seed_drawn_while_tracing(tmp_path, module):
     class Seeded(layers.Layer):
         def call(self, x):

@@ -66,6 +66,7 @@ def test_early_stopping_ends_with_a_snapshot(tmp_path):
 
 @pytest.mark.parametrize("ours_is_first", [True, False])
 @pytest.mark.skipif(BACKEND == "jax", reason="There Keras itself goes on with the old state.")
+@pytest.mark.slow
 def test_a_callback_that_compiles_again(tmp_path, ours_is_first):
     class Recompile(keras.callbacks.Callback):
         def on_train_batch_begin(self, batch, logs=None):

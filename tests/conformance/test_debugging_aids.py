@@ -77,6 +77,7 @@ def unaided(tmp_path_factory):
 @pytest.mark.parametrize("eager", [False, True][: 1 + (BACKEND == "tensorflow")])
 @pytest.mark.parametrize("on_device", [False, True], ids=["host", "device"])
 @pytest.mark.parametrize("aid", AIDS.values(), ids=AIDS)
+@pytest.mark.slow
 def test_the_logs_are_those_of_a_training_without(tmp_path, force, unaided, aid, on_device, eager):
     if on_device:
         force()

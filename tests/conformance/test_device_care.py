@@ -216,6 +216,7 @@ def on_copying_the_variables_to_the_host(monkeypatch, note):
     [(Memory(10**6, 10**9), {0}), (Memory(10**6, 10**6 + 1_000), {0, 3}), (Memory(), {0, 3})],
     ids=["room", "little room", "unknown"],
 )
+@pytest.mark.slow
 def test_the_watch_leaves_its_variables_on_a_device_with_room(
     tmp_path, monkeypatch, waited_for, memory, copied_at
 ):

@@ -134,6 +134,7 @@ def heads_by_hand(logits):
 
 
 @pytest.mark.parametrize("way", ["fused", "dropout", "function", "tap"])
+@pytest.mark.slow
 def test_the_heads_of_an_attention(tmp_path, way):
     class Attending(keras.Model):
         def __init__(self):

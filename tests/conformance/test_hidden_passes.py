@@ -9,7 +9,10 @@ from tests.conformance import test_nan_watch as nans
 from tests.conformance.autodiff import BACKEND
 from tests.conformance.oracle import both_loss_scales, check_weight_gradients, mlp, why
 
-pytestmark = pytest.mark.skipif(BACKEND == "jax", reason="Its steps are written otherwise.")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(BACKEND == "jax", reason="Its steps are written otherwise."),
+]
 if BACKEND == "tensorflow":
     import tensorflow as tf
 elif BACKEND == "torch":

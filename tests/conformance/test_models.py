@@ -164,6 +164,7 @@ class Recurrent(Handwritten):
 
 
 @both_modes
+@pytest.mark.slow
 def test_masked_lstm_with_states_over_an_embedding(tmp_path, eager):
     # Some versions of Keras pass the mask on through a recurrent layer, and some drop it.
     masked = ("embed", "lstm:0") if layers.LSTM(1).supports_masking else ("embed",)
@@ -177,6 +178,7 @@ def test_masked_lstm_with_states_over_an_embedding(tmp_path, eager):
     assert "inside a loop" in why(run, "lstm/lstm_cell", "activation")
 
 
+@pytest.mark.slow
 def test_attention_and_its_inner_layers(tmp_path):
     class Attention(Handwritten):
         def __init__(self):
@@ -230,6 +232,7 @@ def test_dict_inputs_and_outputs(tmp_path, eager):
     assert run.layer("join").input_shapes == [((BATCH, 3), (BATCH, 2))]
 
 
+@pytest.mark.slow
 def test_a_functional_model_with_branches_and_lists(tmp_path):
     def make():
         left, right = keras.Input((4,), name="left"), keras.Input((3,), name="right")

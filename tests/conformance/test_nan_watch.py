@@ -103,6 +103,7 @@ def test_between_logged_steps(tmp_path, capsys, stage, trap, xla):
 @pytest.mark.parametrize(
     ("stage", "trap"), [("forward", forward_trap), ("backward", backward_trap)]
 )
+@pytest.mark.slow
 def test_behind_a_recurrent_layer_under_xla(tmp_path, stage, trap):
     def make():
         x = keras.Input((4,))
@@ -169,6 +170,7 @@ def test_setting_the_rate_before_each_step_keeps_no_weights(tmp_path, monkeypatc
     assert kept == [0, *[4] * (STEPS - 1)]
 
 
+@pytest.mark.slow
 def test_in_the_update_after_a_scheduler_changed_it_between_epochs(tmp_path):
     def scheduler():
         return [
@@ -187,12 +189,14 @@ def accumulating():
 
 
 @pytest.mark.parametrize("every", [10, STEP, 15])
+@pytest.mark.slow
 def test_in_a_gradient_that_the_optimizer_only_adds_up(tmp_path, every):
     options = {"optimizer": accumulating, "options": {"every": every}}
     assert place(origin_of(tmp_path, trapped(backward_trap), **options)) == ("backward", "trap")
 
 
 @pytest.mark.parametrize("every", [10, 15])
+@pytest.mark.slow
 def test_added_up_gradients_that_cannot_be_replayed_leave_a_range(tmp_path, monkeypatch, every):
     monkeypatch.setattr(nan_watch, "CHECK_EVERY", 14)
     options = {"optimizer": accumulating, "options": {"every": every}}
@@ -241,6 +245,7 @@ BETWEEN_EPOCHS = {
 
 
 @pytest.mark.parametrize(("middle", "change"), BETWEEN_EPOCHS.values(), ids=BETWEEN_EPOCHS)
+@pytest.mark.slow
 def test_after_variables_changed_between_epochs(tmp_path, middle, change):
     def make():
         x = keras.Input((4,), batch_size=BATCH)
@@ -283,6 +288,7 @@ def test_in_ops_between_layers(tmp_path):
     assert (place(origin), origin.is_between) == (("forward", "out"), True)
 
 
+@pytest.mark.slow
 def test_a_deliberate_mask_is_no_fault(tmp_path):
     def make(trap):
         x = keras.Input((4,))
@@ -315,6 +321,7 @@ def test_it_can_be_turned_off(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"trace_nan": False, "every": 1}], ids=["watch", "logs"])
+@pytest.mark.slow
 def test_an_overflow_that_a_relu_hides_is_blamed_on_the_layer_that_overflowed(tmp_path, options):
     def make():
         x = keras.Input((4,))

@@ -28,6 +28,7 @@ from tests.cycles import held_by_cycles
 
 
 @pytest.mark.parametrize("weighting", ["sample_weight", "class_weight"])
+@pytest.mark.slow
 def test_weighted_losses_with_validation(tmp_path, weighting):
     labels = np.arange(27) % 2
     weights = np.where(labels, 3.0, 0.5).astype("float32")
@@ -193,6 +194,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.slow
 def test_python_state_that_changed_since_the_first_trace(tmp_path, change):
     def train(*callbacks):
         model = Case(flagged_mlp).model()
