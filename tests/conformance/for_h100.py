@@ -27,6 +27,12 @@ TENSORS = [
     ("float16", (8_192, 8_192, 1), 2, 2),
     ("float64", (32, 56, 56, 256), 3, 0),
 ]
+WEIGHTS = [
+    ("float32", (50_257, 768)),
+    ("float32", (8, 2_048, 4_096)),
+    ("bfloat16", (8_192, 8_192)),
+    ("float64", (4_096, 4_096)),
+]
 
 
 def assert_within_budget(memory, size, what):
@@ -42,6 +48,15 @@ def kernel():
             function = jax.jit(lambda tensor, mask, axis=axis: summarize(tensor, axis, mask))
             program = h100.compiled(function, tensor, mask)
         assert_within_budget(program.memory_analysis(), tensor.size * tensor.dtype.itemsize, tensor)
+
+
+def updates():
+    function = jax.jit(lambda after, before: summarize(after, minus=before))
+    for dtype, shape in WEIGHTS:
+        with jax.enable_x64(dtype == "float64"):
+            weight = jax.ShapeDtypeStruct(shape, dtype)
+            program = h100.compiled(function, weight, weight)
+        assert_within_budget(program.memory_analysis(), weight.size * weight.dtype.itemsize, weight)
 
 
 def sharded_kernel():

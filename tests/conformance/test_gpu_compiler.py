@@ -29,6 +29,7 @@ def check(*arguments):
 @pytest.mark.skipif(FRAMEWORK != "jax", reason="It is about JAX.")
 def test_on_jax(tmp_path):
     check("kernel")
+    check("updates")
     check("sharded_kernel")
     check("logged_step", tmp_path)
 
@@ -43,10 +44,12 @@ def test_on_tensorflow(tmp_path):
         jit_compile=True,
         input_signature=[tf.TensorSpec([None, None, 512]), tf.TensorSpec([None, None], tf.bool)],
     )
-    def both(tensor, mask):
-        return summarize(tensor, -1), summarize(tensor, -1, mask)
+    def each(tensor, mask):
+        update = summarize(tensor, minus=before)
+        return summarize(tensor, -1), summarize(tensor, -1, mask), update
 
     shape = (64, 1_024, 512)
-    program = both.experimental_get_compiler_ir(tf.ones(shape), tf.ones(shape[:2], tf.bool))
+    before = tf.Variable(tf.ones(shape))
+    program = each.experimental_get_compiler_ir(tf.ones(shape), tf.ones(shape[:2], tf.bool))
     (tmp_path / "program").write_text(program(stage="stablehlo"))
     check("exported", tmp_path / "program", 4 * math.prod(shape))

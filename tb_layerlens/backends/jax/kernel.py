@@ -35,6 +35,7 @@ class _Ops:
     reshape = staticmethod(jnp.reshape)
     stack = staticmethod(jnp.stack)
     zeros_like = staticmethod(jnp.zeros_like)
+    disguised = staticmethod(jax.lax.optimization_barrier)
     after: Any = contextlib.nullcontext
 
     def __init__(self, tensor: Any) -> None:

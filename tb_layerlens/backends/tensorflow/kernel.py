@@ -79,6 +79,7 @@ class _Ops:
     stack = staticmethod(tf.stack)
     after = staticmethod(tf.control_dependencies)
     join = staticmethod(joined)
+    disguised = staticmethod(private.behind_a_barrier)
 
     def __init__(self, dtype: Any, is_fused: bool) -> None:
         self.is_double = dtype == tf.float64

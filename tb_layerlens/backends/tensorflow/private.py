@@ -224,6 +224,10 @@ def variadic_reduce(
     return list(gen_xla_ops.xla_variadic_reduce_v2(operands, starts, axes, reducer))
 
 
+def behind_a_barrier(tensor: Any) -> Any:
+    return gen_xla_ops.xla_optimization_barrier([tensor])[0]
+
+
 def without_evaluating_inputs(chosen: Any) -> Any:
     """For the result of a `cond` or `switch_case`, whose branches need no input as a constant.
 

@@ -105,6 +105,9 @@ class FusingOps(Ops, Protocol):
 
     def zeros_like(self, tensor: Any) -> Any: ...
 
+    def disguised(self, tensor: Any) -> Any:
+        """The same values, of which the compiler knows nothing."""
+
     def stack(self, tensors: Sequence[Any], axis: int) -> Any: ...
 
     def with_blanks(self, tensor: Any, count: Size) -> Any:

@@ -9,7 +9,16 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
-from tb_layerlens.capture.device.ops import FusingOps, Kind, Ops, PiecewiseOps, Size, Source, Terms
+from tb_layerlens.capture.device.ops import (
+    FusingOps,
+    Kind,
+    Ops,
+    PiecewiseOps,
+    Size,
+    Source,
+    Term,
+    Terms,
+)
 
 LEAST_BUDGET = 32_000_000
 """The bytes of temporary memory that measuring may take, or a quarter of the tensor."""
@@ -27,7 +36,7 @@ def fused(ops: FusingOps, terms: Terms, source: Source, keep: int | None) -> lis
 
     Even counts are floats throughout: each conversion would be one more kernel to compile.
     """
-    shape, wanted = ops.shape(source.tensor), terms(source)
+    shape, wanted = ops.shape(source.tensor), _unshared(ops, terms, source)
     if keep is not None:
         return [_counts_by_unit(ops, [make() for _, make in wanted], keep)]
     is_short = _is_short(shape)
@@ -49,6 +58,15 @@ def fused(ops: FusingOps, terms: Terms, source: Source, keep: int | None) -> lis
 
     found = grouped(ops.reduce_together(operands, starts, combine, _axes(shape, None)))
     return [own if kind is Kind.COUNT else own[0] for kind, own in zip(kinds, found, strict=True)]
+
+
+def _unshared(ops: FusingOps, terms: Terms, source: Source) -> Sequence[Term]:
+    """Each term gets a difference of its own. For a GPU, XLA would store one that they share."""
+    wanted = terms(source)
+    if source.minus is None:
+        return wanted
+    minus, ones = ops.floats(source.minus), ops.disguised(ops.numbers([1] * len(wanted)))
+    return [terms(source._replace(minus=minus * ones[at]))[at] for at in range(len(wanted))]
 
 
 def _counts_by_unit(ops: FusingOps, hits: Sequence[Any], axis: int) -> list[Any]:
