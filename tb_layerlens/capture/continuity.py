@@ -65,7 +65,9 @@ class Training:
         self._options = options
         self._about, self._scale = outset.about, outset.scale
         self._skips: list[step_count.Skip] = list(earlier._skips) if earlier else []
-        if outset.scale and not earlier and any(outset.counts.values()):
+        # Mirrored workers must choose the same steps, though they may not see the same folder.
+        self._heeds_folder = not outset.sharing.is_mirrored
+        if outset.scale and not earlier and any(outset.counts.values()) and self._heeds_folder:
             with failures.guard("read how many steps the loss scaler had skipped"):
                 self._skips = step_count.logged_skips(options.location)
         self._batches = step_count.batches_seen(outset.counts, outset.scale, self._skips)
@@ -163,7 +165,8 @@ class Training:
     def _go_on_from(self, earlier: "Training", conditions: Conditions) -> list[str]:
         """Gives what is new."""
         options, last, is_new = self._options, earlier._seen[0], conditions not in earlier._seen
-        is_gone = not storage.is_folder(storage.join(options.location, format.FOLDER))
+        folder = storage.join(options.location, format.FOLDER)
+        is_gone = self._heeds_folder and not storage.is_folder(folder)
         differences = {
             start.NEW_FOLDER: options.location != earlier._options.location or is_gone,
             start.NEW_COMPILE: is_new and conditions.compiled != last.compiled,

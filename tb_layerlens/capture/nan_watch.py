@@ -202,6 +202,7 @@ class NanWatch:
             {weight.name for weight in named.weights if weight.own.is_state},
             named.outline.is_blind,
             HIDDEN_PASS in record.absences.values(),
+            self._recorder.has_one_share,
         )
         series = {one.key: one for one in record.measurements.series}
         return Locator(faults, series, record.structure)

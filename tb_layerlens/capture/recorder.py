@@ -74,6 +74,11 @@ class Recorder:
         return named
 
     @property
+    def has_one_share(self) -> bool:
+        """Whether other workers log the rest of each batch."""
+        return self.observer.workers > 1 and not self.observer.sharing.is_mirrored
+
+    @property
     def helpers(self) -> Executor:
         self._helpers = self._helpers or helper_threads()
         return self._helpers

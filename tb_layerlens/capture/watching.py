@@ -2,6 +2,7 @@
 
 from collections import deque
 from contextlib import closing
+from dataclasses import replace
 
 from tb_layerlens.capture.continuity import Training
 from tb_layerlens.capture.nan_watch import Discovery, NanWatch
@@ -84,8 +85,10 @@ class Watch:
         training.has_met_nan = True
         if found.record:
             training.log.add(found.record)
-        training.tell(found.origin.last_step, Document(format.ORIGIN, found.origin.to_json()))
-        return found.origin
+        worker = self._recorder.observer.worker if self._recorder.has_one_share else None
+        origin = replace(found.origin, worker=worker)
+        training.tell(origin.last_step, Document(format.ORIGIN, origin.to_json()))
+        return origin
 
     def _end(self) -> None:
         self._nans, self._is_on = None, False

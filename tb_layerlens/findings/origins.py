@@ -38,6 +38,8 @@ class Faults:
     is_blind: bool = False
     """Whether no layer's output could be looked at."""
     hides_backward_pass: bool = False
+    is_one_share: bool = False
+    """Whether other workers have their own parts of the batch."""
 
 
 class Locator:
@@ -162,6 +164,9 @@ class Locator:
         if self._faults.hides_backward_pass:
             why = f"it was made in the backward pass, in {call} or after it"
             return self._hidden(self._spoilt[key], *key, why)
+        if self._faults.is_one_share and not self._backward:
+            why = f"it was made on another worker, or in the backward pass of {call}"
+            return self._origin(origin.UNKNOWN, self._spoilt[key], None, *key, (), why)
         return self._at(origin.BACKWARD, key, call)
 
     def _after(self, call: str, key: Key) -> Origin:

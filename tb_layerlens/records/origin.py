@@ -14,6 +14,8 @@ LOSS: Final = "loss"
 BACKWARD: Final = "backward"
 UPDATE: Final = "update"
 UNKNOWN: Final = "unknown"
+STAGES: Final = (WEIGHTS, INPUT, FORWARD, LOSS, BACKWARD, UPDATE, UNKNOWN)
+"""In the order in which a step goes through them."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Origin:
     """Whether it came from plain ops next to `layer`, which belong to no layer."""
     is_hidden: bool = False
     """For `UNKNOWN`, whether the step was logged, but the pass that made it could not be seen."""
+    worker: int | None = None
+    """Who found it, if each worker has its own part of the batch."""
 
     def sentence(self) -> str:
         when = f"step {self.first_step}"
@@ -46,7 +50,8 @@ class Origin:
             at = when if self.first_step != self.last_step else f"at {when}"
             return f"{self.value} first appeared {at}; its origin is unknown: {self.why_unknown}."
         noun = "example" if len(self.examples) == 1 else "examples"
-        examples = f" ({noun} {listing(self.examples)} of the batch)" if self.examples else ""
+        batch = "the batch" if self.worker is None else f"worker {self.worker}'s batch"
+        examples = f" ({noun} {listing(self.examples)} of {batch})" if self.examples else ""
         place = spoken(self.layer or "the loss")
         if self.is_between:
             place = f"the ops {'before' if self.stage == FORWARD else 'after'} {place}"
@@ -78,4 +83,5 @@ class Origin:
             str(data["why_unknown"]),
             bool(data.get("is_between")),
             bool(data.get("is_hidden")),
+            None if data.get("worker") is None else int(data["worker"]),
         )

@@ -10,3 +10,5 @@ class Sharing(NamedTuple):
     """Whether the training's loss is the mean of the workers' losses, and not their sum."""
     shards_weights: bool = False
     """Whether each worker logs only its part of the weights, their gradients and their updates."""
+    is_mirrored: bool = False
+    """Whether every worker measures the whole, in the same steps, and only the first one writes."""

@@ -85,6 +85,8 @@ class Log:
 
     def _deliver(self, delivery: Delivery) -> None:
         self.check_process()
+        if self._start.worker and self._start.sharing.is_mirrored:
+            return
         record = delivery.record
         size = (
             _BYTES_PER_MEASUREMENT * (1 + len(record.measurements))

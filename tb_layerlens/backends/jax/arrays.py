@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 from tb_layerlens.backends.jax import kernel
+from tb_layerlens.backends.jax.processes import processes
 from tb_layerlens.backends.keras.dense.arrays import DenseArrays, is_real
 from tb_layerlens.capture.device.placement import is_forced
 from tb_layerlens.capture.protocols import Memory
@@ -41,6 +43,8 @@ class JaxArrays(DenseArrays):
         return copy_of(list(tensors)) if is_one_call else list(map(copy_of, tensors))
 
     def to_numpy(self, tensor: Any) -> Array:
+        if not (is_local(tensor) or tensor.is_fully_replicated):
+            tensor = multihost_utils.process_allgather(tensor, tiled=True)
         return np.asarray(tensor)
 
     def all_finite(self, tensors: Sequence[Any], may_be_infinite: bool) -> Any:
@@ -59,6 +63,8 @@ class JaxArrays(DenseArrays):
         return _join(groups)
 
     def memory(self) -> Memory:
+        if len(processes()) > 1:  # Each would choose otherwise by its own figures.
+            return Memory()
         stats = (device.memory_stats() or {} for device in jax.local_devices())
         return max(
             Memory(one.get("peak_bytes_in_use", 0), one.get("bytes_limit") or math.inf)
@@ -82,8 +88,15 @@ def _devices_of(sharding: Any) -> tuple[frozenset[Any], bool]:
     return devices, [one.platform for one in devices] == ["cpu"]
 
 
+def is_local(tensor: Any) -> bool:
+    """Whether no other process holds any of it."""
+    return bool(getattr(tensor, "is_fully_addressable", True))
+
+
 def free_bytes(array: Any) -> int | None:
-    """On the fullest of its devices. None if they do not tell."""
+    """On the fullest of its devices. None if they do not all tell."""
+    if not is_local(array):
+        return None
     stats = (device.memory_stats() or {} for device in array.sharding.addressable_devices)
     free = (one["bytes_limit"] - one["bytes_in_use"] for one in stats if one.get("bytes_limit"))
     return min(free, default=None)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from tb_layerlens.backends import hooks
+from tb_layerlens.backends.jax import processes
 from tb_layerlens.backends.jax.arrays import DIALECT
 from tb_layerlens.backends.jax.observer import JaxObserver
 from tb_layerlens.backends.jax.twins import Step
@@ -43,6 +44,9 @@ class Fit:
             names, options, model.test_step, state, is_jitted, is_validation=True
         )
         self._validations = Validations(validating)
+
+    def begin(self, options: Options) -> None:
+        processes.meet(options)
 
     def begin_epoch(self) -> None:
         pass

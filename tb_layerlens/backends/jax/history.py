@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from tb_layerlens.backends.jax.arrays import is_local
 from tb_layerlens.backends.keras.dense.history import KeptSteps
 from tb_layerlens.capture import replay_limits
 from tb_layerlens.capture.observed import ObservedStep
@@ -85,9 +86,26 @@ class JaxHistory(KeptSteps):
 def _on_host(arrays: Sequence[Any]) -> list[tuple[Any, Any]]:
     for one in arrays:
         one.copy_to_host_async()
-    return [(np.array(one), one.sharding) for one in arrays]
+    return [(np.array(one) if is_local(one) else _OwnShards(one), one.sharding) for one in arrays]
+
+
+class _OwnShards:
+    """What this process holds of an array, on the host."""
+
+    def __init__(self, array: Any) -> None:
+        shards = {repr(one.index): one.data for one in array.addressable_shards}
+        self._parts = {index: np.array(data) for index, data in shards.items()}
+        self._shape = array.shape
+
+    def placed(self, sharding: Any) -> Any:
+        return jax.make_array_from_callback(self._shape, sharding, self._copy_of)
+
+    def _copy_of(self, index: Any) -> Any:
+        return self._parts[repr(index)].copy()
 
 
 def _placed(array: Any, sharding: Any) -> Any:
     """A copy, since the step takes over its memory. Naming one device would compile it anew."""
+    if isinstance(array, _OwnShards):
+        return array.placed(sharding)
     return jax.device_put(array.copy(), sharding if len(sharding.device_set) > 1 else None)

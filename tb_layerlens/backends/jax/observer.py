@@ -8,6 +8,7 @@ import jax
 
 from tb_layerlens.backends.jax.arrays import JaxArrays, copy_of
 from tb_layerlens.backends.jax.history import JaxHistory
+from tb_layerlens.backends.jax.processes import processes
 from tb_layerlens.backends.jax.twins import Look, Step, Twin, checked_twins
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.dense.observer import DenseObserver, Late, Seen, unseen
@@ -22,6 +23,7 @@ from tb_layerlens.capture.device.shortage import (
 from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.protocols import NoHistory
 from tb_layerlens.failures import cause_of
+from tb_layerlens.records.sharing import Sharing
 
 T = TypeVar("T")
 
@@ -35,6 +37,9 @@ class JaxObserver(DenseObserver):
         self, settings: Settings, step: Step, groups: Callable[[], Sequence[Any]], is_jitted: bool
     ) -> None:
         super().__init__(settings, JaxArrays(self.value_of))
+        everyone = processes()
+        self.worker, self.workers = everyone.index(jax.process_index()), len(everyone)
+        self.sharing = Sharing(is_mirrored=self.workers > 1)
         self._step, self._groups, self._is_jitted = step, groups, is_jitted
         self._kept = JaxHistory(self.arrays, self._run_again, self._end_replay)
         self.history = self._kept

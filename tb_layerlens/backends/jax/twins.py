@@ -75,9 +75,8 @@ class Twin:
             return logs, state, (tensors, list(found.losses))
 
         is_placed = [isinstance(one, jax.Array) for one in jax.tree.leaves(data)]
-        shardings = (
-            jax.tree.map(lambda one: one.sharding, state) if private.is_distributed() else None
-        )
+        is_distributed = private.device_mesh() is not None
+        shardings = jax.tree.map(lambda one: one.sharding, state) if is_distributed else None
         self.takes_state = look.settings.on_device or not look.is_logged
         """Whether a run takes over the memory of its state."""
         self._function = jax.jit(

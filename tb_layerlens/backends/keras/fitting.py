@@ -25,6 +25,9 @@ class Fit(Protocol):
     recorder: Recorder
     out_of_data: tuple[type[BaseException], ...]
 
+    def begin(self, options: Options) -> None:
+        """Raises if this `fit` cannot be followed."""
+
     def begin_epoch(self) -> None: ...
 
     def execute(self, session: Session, train: Any, args: Any, steps_left: int | None) -> Any:
@@ -109,6 +112,7 @@ class Fitting:
         if not (fit and is_same and options.for_logs() == fit.recorder.options):
             fit = backend_for(model).Fit(model, options.for_logs(), self._failures)
         assert fit
+        fit.begin(options)
         self._fit = fit
         optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         name = None if optimizer is None else type(optimizer).__name__

@@ -178,11 +178,12 @@ class Outliner:
             return measurement.OTHER_LOSS if seen.gradients else measurement.DISCONNECTED
         gradient, at_logits = seen.gradients[loss]
         gradient, flags = self._unscaled(gradient, None), Flag.LOGITS if at_logits else NO_FLAGS
-        if loss.scale is not None and self.slots.reduces(gradient):  # Unscaling would copy it.
+        scale = loss.batch_scale
+        if scale is not None and self.slots.reduces(gradient):  # Unscaling would copy it.
             found = self.slots.measured(self._whole(seen, gradient), flags, None, seen.mask)
             dtype = "float64" if found.dtype == "float64" else "float32"
-            return replace(found, dtype=dtype, scale=self.slots.add(loss.scale))
-        whole = self._whole(seen, self._unscaled(gradient, loss.scale))
+            return replace(found, dtype=dtype, scale=self.slots.add(scale))
+        whole = self._whole(seen, self._unscaled(gradient, scale))
         return self.slots.measured(whole, flags, None, seen.mask)
 
     def _loss(self, seen: SeenLoss) -> Loss:
@@ -213,7 +214,10 @@ class Outliner:
         return self._finite(own) if own and seen.is_leaf else None
 
     def _unscaled(self, gradient: Any, scale: Any) -> Any:
-        return gradient if scale is None else keras_ops().cast(gradient, "float32") / scale
+        if scale is None:
+            return gradient
+        is_double = "float64" in str(gradient.dtype)
+        return (gradient if is_double else keras_ops().cast(gradient, "float32")) / scale
 
     def _whole(self, seen: SeenTensor, values: Any) -> Any:
         """`values` in the form of the tensor."""

@@ -168,8 +168,15 @@ def stateless_scope(values: Sequence[tuple[Any, Any]]) -> Any:
     return import_module("keras").StatelessScope(values, initialize_variables=True)
 
 
-def is_distributed() -> bool:
-    return import_module("keras").distribution.distribution() is not None
+def device_mesh() -> Any:
+    """The framework's own, of Keras' distribution. None without one."""
+    distribution = import_module("keras").distribution.distribution()
+    return distribution and distribution.device_mesh.backend_mesh
+
+
+def is_model_parallel() -> bool:
+    distribution = import_module("keras").distribution
+    return isinstance(distribution.distribution(), distribution.ModelParallel)
 
 
 def partial_batches() -> Any:

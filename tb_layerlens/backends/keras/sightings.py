@@ -111,6 +111,12 @@ class SeenLoss:
     """By place in `gradients`: the sum over workers, where the step itself computed it."""
     is_hidden: bool = False
     """Whether its backward pass was out of sight, so that it is known only from the optimizer."""
+    divisor: Any = None
+    """For the activations' gradients, where the scale alone will not do."""
+
+    @property
+    def batch_scale(self) -> Any:
+        return self.scale if self.divisor is None else self.divisor
 
 
 @dataclass(eq=False)

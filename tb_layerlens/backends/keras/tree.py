@@ -10,10 +10,10 @@ from tb_layerlens.records.structure import Layer
 
 
 class KerasTree:
-    """`underneath` is the framework that Keras runs on."""
+    """`underneath` is the framework that Keras runs on. `is_sharded` holds for every weight."""
 
-    def __init__(self, underneath: str) -> None:
-        self._underneath = underneath
+    def __init__(self, underneath: str, is_sharded: bool = False) -> None:
+        self._underneath, self._is_sharded = underneath, is_sharded
 
     def children(self, layer: Any) -> Sequence[Any]:
         return private.inner_layers(layer)
@@ -30,7 +30,7 @@ class KerasTree:
             is_frozen = not all(getattr(p, "trainable", True) for p in (variable, declared, layer))
             name = declared.name.partition(":")[0].rpartition("/")[2]
             about = is_state, is_frozen, facts.weight_facts(layer, declared)
-            yield OwnWeight(name, variable, *about, is_overwritten=_is_overwritten(declared))
+            yield OwnWeight(name, variable, *about, self._is_sharded, _is_overwritten(declared))
 
     def loose_weight(self, variable: Any) -> OwnWeight:
         return OwnWeight(variable.name.partition(":")[0], variable, False, not variable.trainable)

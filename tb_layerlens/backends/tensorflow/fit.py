@@ -38,6 +38,9 @@ class Fit:
         )
         self._sees_loss = False
 
+    def begin(self, options: Options) -> None:
+        pass
+
     def begin_epoch(self) -> None:
         self._observer.begin_epoch()
 

@@ -51,7 +51,7 @@ class TorchArrays(DenseArrays):
     def to_numpy(self, tensor: Any) -> Array:
         if isinstance(tensor, np.ndarray):
             return tensor
-        tensor = tensor.detach().to_dense()
+        tensor = local_part(tensor).detach().to_dense()
         if narrow := _NOT_IN_NUMPY.get(tensor.dtype):
             bits = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8)
             return np.asarray(bits.numpy(force=True).view(narrow))

@@ -28,14 +28,15 @@ class Fit:
     out_of_data: tuple[type[BaseException], ...] = (StopIteration,)
 
     def __init__(self, model: Any, options: Options, failures: Failures) -> None:
-        names, is_compiled = (
-            Names(KerasTree("torch"), model),
-            model.jit_compile and not model.run_eagerly,
-        )
+        names = Names(KerasTree("torch", private.is_model_parallel()), model)
+        is_compiled = model.jit_compile and not model.run_eagerly
         self._failures = failures
         self.recorder, self._observer = _recorder(names, options, is_compiled)
         validating, self._validator = _recorder(names, options, is_compiled, is_validation=True)
         self._validations = Validations(validating)
+
+    def begin(self, options: Options) -> None:
+        pass
 
     def begin_epoch(self) -> None:
         self._observer.begin_epoch()
@@ -49,7 +50,7 @@ class Fit:
 
     def validate(self, session: Session, test: Any, args: Any) -> Any:
         first, *others = args[0]
-        if not self._validations.is_due(session.step):
+        if self._validator.worker or not self._validations.is_due(session.step):
             return test(*args)
         step = functools.partial(self._validator.run, lambda one: test([one]), first)
         logs = self._validations.run(step, session, self._failures)

@@ -26,6 +26,7 @@ from tb_layerlens.backends.torch.private import (
     version_of,
     without_modes,
 )
+from tb_layerlens.backends.torch.workers import batch_divisor
 
 BACKWARD_TARGETS: list[Target] = [
     *((name, torch.autograd, name) for name in ("backward", "grad")),
@@ -166,6 +167,8 @@ class TorchListener(DenseListener):
             parts = [targets] if isinstance(targets, torch.Tensor) else list(targets)
             self.sightings.seen.append(loss := self._new_loss(parts[0]))
             loss.targets = [loss.targets[0], *parts[1:]]
+            if not self.sightings.settings.is_probe:
+                loss.divisor = batch_divisor(loss.scale)
             self._masks = self._wanted_masks()
         self._loss = loss
         try:
@@ -198,7 +201,7 @@ class TorchListener(DenseListener):
             if (loss := self._loss) and gradient is not None and id(gradients) in self._masks:
                 with self.sightings.own_work(), without_modes():
                     masks = self._masks[id(gradients)]
-                    kept = slots.keep_batch(gradient.detach(), None, masks, loss.scale)
+                    kept = slots.keep_batch(gradient.detach(), None, masks, loss.batch_scale)
                     gradients[loss] = kept, False
 
         tensor = tensor.view_as(tensor) if alone else tensor

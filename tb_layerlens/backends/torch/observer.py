@@ -26,12 +26,17 @@ from tb_layerlens.backends.torch.history import (
 )
 from tb_layerlens.backends.torch.listener import BACKWARD_TARGETS, TorchListener
 from tb_layerlens.backends.torch.outliner import TorchOutliner, TorchSlots
+from tb_layerlens.backends.torch.private import local_part, worker, workers
+from tb_layerlens.backends.torch.workers import SHARDED_NOTE, own_part
 from tb_layerlens.capture.device.shortage import TooLargeError
 from tb_layerlens.capture.observed import Feed, ObservedStep
 from tb_layerlens.capture.protocols import NoHistory
 from tb_layerlens.failures import cause_of
+from tb_layerlens.records.sharing import Sharing
 
 _COMPILED = "the step is compiled with torch.compile, which hooks would change"
+_SHARDED = "ModelParallel on PyTorch leaves each worker with terms that only a collective can add"
+_SEVERAL_WORKERS = "the other workers would have to join in a replay"
 _FOLLOWED_STEPS = 8
 """Hearing of each op is slow. It ends once so many logged steps have shown no new structure."""
 
@@ -44,10 +49,15 @@ class TorchObserver(DenseObserver):
     """The function that `run` gets takes one batch."""
 
     def __init__(self, settings: Settings, is_compiled: bool = False) -> None:
-        super().__init__(settings, TorchArrays())
-        self._is_compiled = is_compiled
+        is_sharded = private.is_model_parallel()
+        super().__init__(settings, TorchArrays(_own_part_of) if is_sharded else TorchArrays())
+        self.worker, self.workers = worker(), workers()
+        self.sharing = Sharing(self.workers > 1, is_sharded)
+        self._why_unseen = _SHARDED if is_sharded else _COMPILED if is_compiled else ""
+        self._documents = [SHARDED_NOTE] if is_sharded and not self.worker else []
         self._kept = TorchHistory(settings.names.model, self.arrays, self._run_again)
-        self.history = NoHistory(_COMPILED) if is_compiled else self._kept
+        obstacle = _SEVERAL_WORKERS if self.workers > 1 else self._why_unseen
+        self.history = NoHistory(obstacle) if obstacle else self._kept
         self._step: Callable[[Any], Any] = lambda _: None
         self._trainable: list[Any] | None = None
         self._too_large = math.inf
@@ -69,7 +79,7 @@ class TorchObserver(DenseObserver):
         }
 
     def value_of(self, variable: Any) -> Any:
-        return private.value_of(variable)
+        return local_part(private.value_of(variable))
 
     def send_for(self, tensor: Any) -> Callable[[], float]:
         return send_for(tensor.detach().sum() if tensor.ndim else tensor)
@@ -105,7 +115,7 @@ class TorchObserver(DenseObserver):
         """The step's result, and what was seen or why nothing was."""
         try:
             observed = self._before(logged, is_again, all_weights=settings.traces_nan)
-            why = _COMPILED if self._is_compiled else ""
+            why = self._why_unseen
             if logged and self._too_large < math.inf and batch_bytes(data) >= self._too_large:
                 why = cause_of(TooLargeError())
             if self._trainable is None or logged:
@@ -115,7 +125,9 @@ class TorchObserver(DenseObserver):
             follows_ops = is_again or self._steps_to_follow > 0 or not self._has_keras_loss
             listener = kind(Sightings(settings), self._trainable, slots, follows_ops)
             is_at_risk = logged and not why and settings.on_device and self.arrays.has_devices
-            undo = undoing_passes(settings.names.model) if is_at_risk else None
+            # A second run of the step would take collectives that the other workers do not.
+            may_undo = is_at_risk and self.workers == 1
+            undo = undoing_passes(settings.names.model) if may_undo else None
             totals = self.loss_totals() if why else self._totals_in_case()
         except Exception as error:
             return self._step(data), error
@@ -150,6 +162,8 @@ class TorchObserver(DenseObserver):
                 seen = losses_in(listener.sightings)
             if not why:
                 self._sees_loss = bool(seen.losses)
+            if logged:
+                observed.documents, self._documents = self._documents, []
             return logs, self._complete(observed, seen, data, logs, totals)
         except Exception as error:
             return logs, error
@@ -185,3 +199,7 @@ class TorchObserver(DenseObserver):
 
         outliner = TorchOutliner(sightings, slots)
         return outline_of(sightings, outliner, feeds, False, listener.follows_ops)
+
+
+def _own_part_of(variable: Any) -> Any:
+    return own_part(private.value_of(variable))

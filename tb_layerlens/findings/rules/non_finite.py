@@ -9,7 +9,7 @@ from tb_layerlens.findings.non_finite_steps import Scan, origin_in_logs, scan
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.records import origin as stages
 from tb_layerlens.records.format import ORIGIN
-from tb_layerlens.records.names import Key, spoken
+from tb_layerlens.records.names import WEIGHT_GRADIENT, Key, spoken
 from tb_layerlens.records.origin import Origin
 
 RULE = "non_finite"
@@ -92,12 +92,16 @@ def _recorded_origin(data: RunData) -> Origin | None:
             origins.append(Origin.from_json(document.body))
         except (LookupError, TypeError, ValueError, OverflowError):
             continue  # The logged steps still tell what they can.
-    return min(origins, key=lambda one: (one.last_step, one.stage == stages.UNKNOWN), default=None)
+    # One worker's NaN reaches the others within the step, through the gradients.
+    order = {stage: at for at, stage in enumerate(stages.STAGES)}
+    return min(origins, key=lambda one: (one.last_step, order.get(one.stage, 0)), default=None)
 
 
 def _sharper(recorded: Origin | None, logged: Origin) -> Origin:
     if recorded is None:
         return logged
+    if recorded.worker is not None and recorded.kind == logged.kind == WEIGHT_GRADIENT:
+        return recorded  # The worker that made it may not have written yet, or may never.
     within = recorded.first_step <= logged.first_step <= recorded.last_step
     return logged if within and logged.stage != stages.UNKNOWN else recorded
 

@@ -15,11 +15,11 @@ from tb_layerlens.backends.torch.modules.replay import OneStepHistory
 from tb_layerlens.backends.torch.modules.sightings import Phase
 from tb_layerlens.backends.torch.modules.step import Setting, Step
 from tb_layerlens.backends.torch.modules.tree import ModuleTree
+from tb_layerlens.backends.torch.workers import SHARDED_NOTE
 from tb_layerlens.capture.observed import ObservedStep, Outline, SpoiltGradients
 from tb_layerlens.capture.protocols import Counts, History, LossScale
 from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.options import Options
-from tb_layerlens.records import format
 from tb_layerlens.records.measurement import Absence
 from tb_layerlens.records.sharing import Sharing
 from tb_layerlens.records.step import Document
@@ -27,7 +27,6 @@ from tb_layerlens.records.step import Document
 _TOO_LATE = Absence(
     "unplanned", "not logged: only the loss showed that this step was worth logging"
 )
-_SHARDED = "The weights are sharded, so no snapshot holds them: that would gather them."
 _FORWARDS_ONLY = Absence("replayed", "not logged: only the forward pass was run again")
 
 
@@ -144,7 +143,7 @@ class ModuleObserver:
         observed.documents = self._habits
         if setting.tree.is_sharded and not (self._has_told_of_shards or self.worker):
             self._has_told_of_shards = True
-            observed.documents = [*observed.documents, Document(format.NOTE, {"message": _SHARDED})]
+            observed.documents = [*observed.documents, SHARDED_NOTE]
         if step.fallback and not self._has_fallen_back:
             self._has_fallen_back = True
             self.failures.append(step.fallback)

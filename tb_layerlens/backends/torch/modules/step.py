@@ -21,6 +21,7 @@ from tb_layerlens.backends.torch.modules.replay import KeptPass, OneStepHistory
 from tb_layerlens.backends.torch.modules.sightings import Pass, Phase
 from tb_layerlens.backends.torch.modules.tree import ModuleTree, Node, Weight
 from tb_layerlens.backends.torch.reducing import Reducer
+from tb_layerlens.backends.torch.workers import batch_divisor
 from tb_layerlens.capture.device.keeping import WeightKeeper
 from tb_layerlens.capture.protocols import Counts
 from tb_layerlens.options import Options
@@ -161,7 +162,7 @@ class Step(FailsQuietly):
                 phase.scale, phase.scale_now = losses.scale, send_for(losses.scale)
             value = send_for(losses.value)
             self.targets = autograd_graph.targets_of(losses.tensors)
-            divisor = _divisor(losses.scale) if listener else None
+            divisor = batch_divisor(losses.scale) if listener else None
         if listener and not self.failure:
             with listener.going_back(list(losses.tensors), phase, divisor, losses.retains_graph):
                 result = run()
@@ -307,9 +308,3 @@ class Step(FailsQuietly):
     def _keep_weights(self, weights: Sequence[Weight]) -> None:
         chosen = self._chosen(weights)
         self.weights_before |= zip(map(id, chosen), self._keeper.keep(chosen), strict=True)
-
-
-def _divisor(scale: Any) -> Any:
-    """Each worker's loss counts for its share of the mean."""
-    workers = private.workers()
-    return scale if workers == 1 else (torch.ones(()) if scale is None else scale) * workers

@@ -13,6 +13,7 @@ import torch
 
 from tb_layerlens.backends.torch import private
 from tb_layerlens.backends.torch.modules import facts
+from tb_layerlens.backends.torch.workers import own_part
 from tb_layerlens.capture.naming import Names
 from tb_layerlens.capture.protocols import OwnWeight
 from tb_layerlens.records.facts import LayerRole, WeightFacts
@@ -144,10 +145,9 @@ class ModuleTree:
         return self.input_names[node, label]
 
     def local_value(self, weight: Weight, tensor: Any = None) -> Any:
-        """This worker's part of the weight or its gradient. Of shards, each value counts once."""
+        """This worker's part of the weight or its gradient."""
         tensor = weight.tensor if tensor is None else tensor
-        part = private.local_part(tensor).detach()
-        return part if not self.is_sharded or private.is_first_copy(tensor) else part.new_empty(0)
+        return own_part(tensor) if self.is_sharded else private.local_part(tensor).detach()
 
     def children(self, layer: Node) -> Sequence[Node]:
         return list(layer.children.values())

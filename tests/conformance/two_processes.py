@@ -1,0 +1,148 @@
+"""One of two processes that train one model. Its arguments: its number, a folder and a port."""
+
+import os
+import sys
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import tb_layerlens as ll
+from tb_layerlens.capture.device import placement
+from tests.conformance.oracle import BACKEND, fresh, normal
+
+ROWS, UNITS, STEPS, RATE = 128, 1_024, 8, 0.01  # The whole batch is too large to be sent whole.
+X, Y = normal(STEPS * ROWS, 4), normal(STEPS * ROWS, 2, seed=1)
+BAD_ROW = ROWS // 2 + 3  # In the second process's half.
+
+
+def first_weights():
+    shapes = (4, UNITS), (UNITS,), (UNITS, 2), (2,)
+    return [normal(*shape, seed=at + 2) / 16 for at, shape in enumerate(shapes)]
+
+
+def distribution(how):
+    if how == "data":
+        return keras.distribution.DataParallel(auto_shard_dataset=False)
+    if how == "model":
+        devices = keras.distribution.list_devices()
+        mesh = keras.distribution.DeviceMesh((1, len(devices)), ["batch", "model"], devices)
+        layouts = keras.distribution.LayoutMap(mesh)
+        layouts["hidden/kernel"], layouts["out/kernel"] = (None, "model"), ("model", None)
+        return keras.distribution.ModelParallel(layout_map=layouts, auto_shard_dataset=False)
+    return None  # On PyTorch, Keras then uses DDP too.
+
+
+def compiled(how, optimizer=lambda: keras.optimizers.SGD(RATE)):
+    def make():
+        keras.distribution.set_distribution(distribution(how))
+        hidden = keras.layers.Dense(UNITS, "tanh", name="hidden")
+        return keras.Sequential([keras.Input((4,)), hidden, keras.layers.Dense(2, name="out")])
+
+    model = fresh(make)
+    model.set_weights(first_weights())
+    model.compile(optimizer(), "mse")
+    return model
+
+
+def fit(model, how, *callbacks, x=X, y=Y):
+    """Gives the last epoch's numbers. Under model parallelism each process has the whole batch."""
+    parts = 1 if how == "model" else 2
+    x, y = (
+        one.reshape(STEPS, parts, -1, one.shape[1])[:, PROCESS % parts].reshape(-1, one.shape[1])
+        for one in (x, y)
+    )
+    rows, options = ROWS // parts, {"shuffle": False, "verbose": 0, "callbacks": [*callbacks]}
+    history = model.fit(x, y, rows, validation_data=(x[:rows], y[:rows]), **options).history
+    return [history["loss"][-1], history["val_loss"][-1]]
+
+
+def lens(name, **options):
+    return ll.LayerLens(FOLDER / name, **{"every": 4, "strict": True, **options})
+
+
+def spoilt(step):
+    x = X.copy()
+    x[step * ROWS + BAD_ROW, 0] = np.nan
+    return x
+
+
+def collectives_of(train):
+    import torch
+
+    with torch.profiler.profile() as profile:
+        result = train()
+    found = Counter(one.name for one in profile.events() if one.name.startswith("gloo"))
+    assert found, "No collective was seen."
+    return result, found
+
+
+def train_well(how):
+    plain, logged = compiled(how), compiled(how)
+    if BACKEND == "torch":
+        wanted = collectives_of(lambda: fit(plain, how))
+        assert collectives_of(lambda: fit(logged, how, lens(how))) == wanted
+    else:
+        np.testing.assert_allclose(fit(logged, how, lens(how)), fit(plain, how), 1e-5)
+    for step in (4, 6):
+        fit(compiled(how), how, lens(f"{how}_nan_{step}"), x=spoilt(step))
+
+
+def train_on_with_a_spike():
+    """Each process has a folder of its own, as on machines that share no disk."""
+    model, callback, y = compiled("data"), lens(f"spike_{PROCESS}", every=100), Y.copy()
+    y[5 * ROWS + BAD_ROW] = 300
+    for targets in (Y, Y, Y, y):
+        fit(model, "data", callback, y=targets)
+
+
+def train_with_the_callback_in_the_first_alone():
+    wanted = fit(compiled("data"), "data")
+    if BACKEND == "torch":
+        callbacks = [] if PROCESS else [lens("alone_nan")]
+        fit(compiled("data"), "data", *callbacks, x=spoilt(4))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        callbacks = [] if PROCESS else [lens("alone", strict=False)]
+        assert fit(compiled("data"), "data", *callbacks) == wanted
+    said = [str(one.message) for one in caught if one.category is ll.LayerLensWarning]
+    (FOLDER / f"warnings_{PROCESS}").write_text("\n".join(said))
+
+
+def scaled():
+    return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(RATE), 64)
+
+
+def main():
+    for how in ("data", "model", *(["ddp"] if BACKEND == "torch" else [])):
+        train_well(how)
+    fit(compiled("data", scaled), "data", lens("scaled"))
+    train_on_with_a_spike()
+    if BACKEND == "jax":
+        from tb_layerlens.backends.jax import processes
+
+        processes.PATIENCE_SECONDS = 1
+    else:
+        os.environ[placement.FORCE] = "1"
+        fit(compiled("data"), "data", lens("on_device"))
+    train_with_the_callback_in_the_first_alone()
+
+
+def start():
+    global PROCESS, FOLDER
+    PROCESS, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
+    if BACKEND == "jax":
+        import jax
+
+        jax.config.update("jax_num_cpu_devices", 2)
+        address = f"127.0.0.1:{sys.argv[3]}"
+        jax.distributed.initialize(address, 2, PROCESS, coordinator_bind_address=address)
+        main()
+    else:
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo", f"file://{FOLDER}/meeting", rank=PROCESS, world_size=2)
+        main()
+        dist.destroy_process_group()
