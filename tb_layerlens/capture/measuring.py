@@ -55,8 +55,10 @@ class StepValues:
         self.fallback: MeasuredOnHostError | None = None
         """Why the host did the device's work."""
 
-    def record(self, step: int, examples: int | None, helpers: Executor) -> StepRecord:
-        """`examples` is None unless a snapshot is wanted."""
+    def record(
+        self, step: int, examples: int | None, helpers: Executor, with_weights: bool = False
+    ) -> StepRecord:
+        """`examples` is None unless a snapshot is wanted. `with_weights` is about that too."""
         try:
             data, jobs = self._jobs(bool(examples))
         except Exception as error:
@@ -74,7 +76,7 @@ class StepValues:
             Measurements(self._series(), [*found[: len(data)], *of_layers]),
             self._metrics() | self._gradient_metrics(of_layers),
             absences=self._listed.absences,
-            snapshot={} if examples is None else self._snapshot(examples),
+            snapshot={} if examples is None else self._snapshot(examples, with_weights),
         )
 
     def add_data_to(self, pool: DataPool) -> None:
@@ -282,7 +284,7 @@ class StepValues:
         updates = rows[[one.kind == names.UPDATE and one.name in trained for one in series]]
         return bool((updates["zero"] == updates["count"]).all())
 
-    def _snapshot(self, examples: int) -> dict[Key, Array]:
+    def _snapshot(self, examples: int, with_weights: bool) -> dict[Key, Array]:
         snapshot = {}
         for key, pooled in self._listed.outputs if examples else ():
             arrays = [
@@ -300,7 +302,7 @@ class StepValues:
             elif arrays:
                 snapshot[key] = arrays[0]
         for weight, before in zip(self._listed.weights, self._befores, strict=True):
-            if not isinstance(before, Summarized) and not weight.own.is_sharded:
+            if with_weights and not (isinstance(before, Summarized) or weight.own.is_sharded):
                 snapshot[Key(weight.name, names.WEIGHT)] = self._transfer.array(before)
         return snapshot
 

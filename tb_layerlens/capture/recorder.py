@@ -5,8 +5,11 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from tb_layerlens.capture import structure
 from tb_layerlens.capture.data import DataPool, find_data
+from tb_layerlens.capture.device.placement import size_of
 from tb_layerlens.capture.measuring import StepValues
 from tb_layerlens.capture.named_outline import NamedOutline
 from tb_layerlens.capture.naming import NamedWeight, Names
@@ -20,6 +23,7 @@ from tb_layerlens.records.measuring import helper_threads
 from tb_layerlens.records.names import WEIGHT, Key
 from tb_layerlens.records.step import Document, StepRecord
 from tb_layerlens.records.structure import Structure
+from tb_layerlens.writing.snapshot_files import budget_note
 
 # Data and batch statistics are looked at in the first logged steps, and then with a gap.
 _EARLY_BATCHES, _LEAST_GAP = 32, 10
@@ -47,7 +51,7 @@ class Recorder:
         self.structure: Structure | None = None
         self.harmless = Harmless()
         self._helpers: Executor | None = None
-        self._has_fallen_back = False
+        self._has_fallen_back = self._has_told_of_no_room = False
         self._courses: dict[tuple[object, ...], Mapping[int, Sequence[Feed]]] = {}
         """The data flow of each sequence of events that steps have had."""
         self._lack_feeds: set[tuple[object, ...]] = set()
@@ -89,8 +93,13 @@ class Recorder:
         """With `start`, the step of the latest start, the batch counts towards the data's facts."""
         examples = self.options.examples if snapshot and self.options.max_snapshot_bytes else None
         values, documents = self.values_of(observed), [*observed.documents]
-        record = values.record(step, examples, self.helpers)
+        has_weights = examples is not None and self._has_room_for_weights()
+        record = values.record(step, examples, self.helpers, has_weights)
         self.tell_of_fallback(values)
+        if examples is not None and not (has_weights or self._has_told_of_no_room):
+            self._has_told_of_no_room = True
+            what = f"The weights ({self._weight_bytes():,} bytes) are left out of all snapshots"
+            documents.append(budget_note(what, self.options.max_snapshot_bytes))
         if start is not None and start != self._pooled_from:
             self._pool, self._pooled_from, self._pooled_at = DataPool(), start, start
         is_early = self._pool.batches < _EARLY_BATCHES
@@ -133,13 +142,12 @@ class Recorder:
         return SeriesList(named, tree, self.arrays, layers, kept, count, data)
 
     def weights_now(self) -> dict[Key, Array]:
-        arrays = self.arrays
-        wanted = [w for w in self.weights.values() if self._wants(w) and not w.own.is_sharded]
+        """None of them if no snapshot could hold them, since the host may not be able to either."""
+        arrays, wanted = self.arrays, self._stored_weights() if self._has_room_for_weights() else []
         values = zip(wanted, arrays.read([one.variable for one in wanted], copy=False), strict=True)
         return {
             Key(weight.name, WEIGHT): arrays.to_numpy(arrays.copies([value])[0])
             for weight, value in values
-            if arrays.describe(value).is_real
         }
 
     def rest(self) -> None:
@@ -148,6 +156,17 @@ class Recorder:
         helpers, self._helpers = self._helpers, None
         if helpers:
             helpers.shutdown()
+
+    def _stored_weights(self) -> list[NamedWeight]:
+        wanted = (w for w in self.weights.values() if self._wants(w) and not w.own.is_sharded)
+        return [one for one in wanted if self.arrays.describe(one.variable).is_real]
+
+    def _weight_bytes(self) -> int:
+        types = (self.arrays.describe(one.variable) for one in self._stored_weights())
+        return sum(size_of(one.shape) * np.dtype(one.dtype).itemsize for one in types)
+
+    def _has_room_for_weights(self) -> bool:
+        return self._weight_bytes() <= self.options.max_snapshot_bytes
 
     def _wants(self, weight: NamedWeight) -> bool:
         return selects(self.options.layers, weight.layer_name)

@@ -143,8 +143,12 @@ class SnapshotFiles:
         if subject in self._noted or not self._budget:
             return []
         self._noted.add(subject)
-        message = (
-            f"{what_happened} to stay within max_snapshot_bytes={self._budget:,}, which all "
-            "attempts of a run share. The statistics are complete."
-        )
-        return [Document(format.NOTE, {"message": message})]
+        return [budget_note(what_happened, self._budget)]
+
+
+def budget_note(what_happened: str, budget: int) -> Document:
+    message = (
+        f"{what_happened} to stay within max_snapshot_bytes={budget:,}, which all "
+        "attempts of a run share. The statistics are complete."
+    )
+    return Document(format.NOTE, {"message": message})

@@ -162,6 +162,30 @@ def test_an_update_without_room_is_estimated_and_flagged(tmp_path, monkeypatch, 
     assert_close(*([one.tensor("hidden/kernel", "weight", 0)] for one in (run, wanted)))
 
 
+def test_weights_that_no_snapshot_has_room_for_stay_on_the_device(
+    tmp_path, monkeypatch, force, on_host
+):
+    force()
+    crossed, to_numpy = [], ARRAYS.to_numpy
+    monkeypatch.setattr(keeping, "LEAST_BUDGET", 0)
+    monkeypatch.setattr(ARRAYS, "memory", lambda _: Memory())
+    monkeypatch.setattr(
+        ARRAYS,
+        "to_numpy",
+        lambda self, one: crossed.append(tuple(one.shape)) or to_numpy(self, one),
+    )
+    train(callbacks=lens(tmp_path, max_snapshot_bytes=100_000, trace_nan=False))
+    assert crossed and (260, 260) not in crossed
+    run = ll.read(tmp_path)
+    assert_same_run(run, on_host[1], kinds=["weight"])
+    assert run.stats("hidden/kernel", "update", 0).flags & Flag.ESTIMATED
+    assert_close(*([one.tensor("hidden", "activation", 0)] for one in (run, on_host[1])))
+    size = 4 * (260 * 260 + 260 + 260 + 1)
+    assert [f"weights ({size:,} bytes) are left out" in one for one in run.problems] == [True]
+    with pytest.raises(ll.NotLoggedError):
+        run.tensor("out/kernel", "weight", 0)
+
+
 @pytest.mark.slow
 def test_masks_sparse_gradients_and_a_loss_scale(tmp_path, force):
     def build():

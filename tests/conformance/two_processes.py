@@ -2,12 +2,14 @@
 
 import os
 import sys
+import time
 import warnings
 from collections import Counter
 from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 
 import tb_layerlens as ll
 from tb_layerlens.capture.device import placement
@@ -86,6 +88,13 @@ def train_well(how):
         assert collectives_of(lambda: fit(logged, how, lens(how))) == wanted
     else:
         np.testing.assert_allclose(fit(logged, how, lens(how)), fit(plain, how), 1e-5)
+    if (BACKEND, how) == ("torch", "model"):
+        with pytest.raises(ll.LayerLensError, match="ModelParallel cannot be probed"):
+            ll.probe(logged, X[:4])
+    else:
+        seen = ll.probe(compiled(how), X[:4]).activations["hidden"]
+        kernel, bias = first_weights()[:2]
+        np.testing.assert_allclose(seen, np.tanh(X[:4] @ kernel + bias), atol=1e-6)
     for step in (4, 6):
         fit(compiled(how), how, lens(f"{how}_nan_{step}"), x=spoilt(step))
 
@@ -111,6 +120,14 @@ def train_with_the_callback_in_the_first_alone():
     (FOLDER / f"warnings_{PROCESS}").write_text("\n".join(said))
 
 
+def train_with_one_too_late():
+    """It must not take the first one's wait for a promise."""
+    model = compiled("data")
+    time.sleep(3 * PROCESS)
+    with pytest.warns(ll.LayerLensWarning, match="not all came within 1 seconds"):
+        fit(model, "data", lens("late", strict=False))
+
+
 def scaled():
     return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(RATE), 64)
 
@@ -124,6 +141,7 @@ def main():
         from tb_layerlens.backends.jax import processes
 
         processes.PATIENCE_SECONDS = 1
+        train_with_one_too_late()
     else:
         os.environ[placement.FORCE] = "1"
         fit(compiled("data"), "data", lens("on_device"))

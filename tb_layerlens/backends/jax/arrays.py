@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
 
 from tb_layerlens.backends.jax import kernel
 from tb_layerlens.backends.jax.processes import processes
@@ -60,7 +61,8 @@ class JaxArrays(DenseArrays):
         return None if is_host and not is_forced() else devices
 
     def join(self, groups: Sequence[Sequence[Any]]) -> Any:
-        return _join(groups)
+        mesh = getattr(groups[0][0].sharding, "mesh", None)
+        return _join(groups, mesh and NamedSharding(mesh, PartitionSpec()))
 
     def memory(self) -> Memory:
         if len(processes()) > 1:  # Each would choose otherwise by its own figures.
@@ -108,8 +110,10 @@ def _all_finite(tensors: Sequence[Any], may_be_infinite: bool) -> Any:
     return jnp.stack([one.all() for one in checks]).all()
 
 
-@jax.jit
-def _join(groups: Sequence[Sequence[Any]]) -> Any:
+@functools.partial(jax.jit, static_argnums=1)
+def _join(groups: Sequence[Sequence[Any]], whole: NamedSharding | None) -> Any:
+    if whole:  # XLA would share out the vector, and warn of each part that it must move for that.
+        groups = jax.lax.with_sharding_constraint(groups, whole)
     vectors = (jax.lax.concatenate([one.ravel() for one in own], 0) for own in groups)
     return jnp.concatenate([one.view(np.uint8) for one in vectors])
 

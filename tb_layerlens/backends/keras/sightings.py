@@ -1,6 +1,7 @@
 """What the hooks see while a Keras step runs or is traced. These still hold the tensors."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -50,6 +51,10 @@ class Settings:
     traces_nan: bool = False
     compiled_rows: int | None = None
     """The batch size for which the kernel is compiled within a step that itself is not."""
+
+    def room_for_weights(self, has_snapshot: bool) -> float:
+        """For a `WeightKeeper`."""
+        return math.inf if self.is_probe else self.snapshot_bytes * has_snapshot
 
     @staticmethod
     def of(

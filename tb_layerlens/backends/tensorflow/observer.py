@@ -98,9 +98,10 @@ class TensorFlowObserver:
             return
         if logged:
             known = self._known if self._is_traced else KnownVariables(self._known.left_out)
+            room = self._settings.room_for_weights(snapshot)
             with private.off_the_record():
                 self._before = ValuesBefore(
-                    self.arrays, known, snapshot, not self._settings.is_validation
+                    self.arrays, known, room, not self._settings.is_validation
                 )
             self._before.keep(self._settings.names.model)
             self._runner.wants_examples = snapshot

@@ -1,5 +1,6 @@
 """The weights and the optimizers' numbers as they were before a step."""
 
+import math
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,12 +35,12 @@ class ValuesBefore:
     """
 
     def __init__(
-        self, arrays: Arrays, known: KnownVariables, snapshot: bool = True, is_wanted: bool = True
+        self, arrays: Arrays, known: KnownVariables, room: float = math.inf, is_wanted: bool = True
     ) -> None:
         self.weights: dict[int, Any] = {}
         self.counts: dict[Hashable, Any] = {}
         self.learning_rate: Any = None
-        self.keeper = WeightKeeper(arrays, snapshot)
+        self.keeper = WeightKeeper(arrays, room)
         self._known, self._is_wanted = known, is_wanted
         self._read(known.variables)
 

@@ -18,6 +18,7 @@ from tb_layerlens.capture.probing import Probed, Target
 from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.capture.session import Session
 from tb_layerlens.capture.validating import Validations
+from tb_layerlens.errors import LayerLensError
 from tb_layerlens.failures import Failures
 from tb_layerlens.options import Options
 
@@ -61,6 +62,11 @@ def probe(
     model: Any, x: Any, y: Any, training: bool, options: Options, target: Target | None = None
 ) -> Probed:
     probing.check_model(model, y)
+    if private.is_model_parallel():
+        raise LayerLensError(
+            "On PyTorch, a model under ModelParallel cannot be probed. "
+            "Load its weights into a model without a distribution, and probe that."
+        )
     convert = private.keras_ops().convert_to_tensor
     x, y = (probing.as_tensors(one, DIALECT.types, convert) for one in (x, y))
     floats = (one for _, one in labelled(x, DIALECT.types) if is_float(one))

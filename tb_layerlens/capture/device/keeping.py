@@ -24,10 +24,13 @@ class Summarized(NamedTuple):
 
 
 class WeightKeeper:
-    """For one step. With `snapshot`, what has no room on the device is kept on the host."""
+    """For one step. `snapshot_bytes` is the most that its snapshot may take, or 0 without one.
 
-    def __init__(self, arrays: Arrays, snapshot: bool) -> None:
-        self._arrays, self._snapshot = arrays, snapshot
+    If the weights fit into that, those without room on the device are kept on the host.
+    """
+
+    def __init__(self, arrays: Arrays, snapshot_bytes: float) -> None:
+        self._arrays, self._host_room = arrays, snapshot_bytes
         self._room: float | None = None
         self.fallback: MeasuredOnHostError | None = None
         """Why the host kept a weight that the budget had room for."""
@@ -46,14 +49,15 @@ class WeightKeeper:
         for at in sorted(range(len(values)), key=sizes.__getitem__):
             shape, dtype, is_real = types[at]
             is_costly = is_real and bool(arrays.device_of(values[at]))
-            self._room -= sizes[at] * np.dtype(dtype).itemsize if is_costly else 0
+            size = sizes[at] * np.dtype(dtype).itemsize if is_costly else 0
+            self._room, self._host_room = self._room - size, self._host_room - size
             if not is_costly or is_small(shape) or self._room >= 0:
                 with_room.append(at)
         kept: dict[int, Any] = {}
         try:
             kept |= zip(with_room, arrays.copies([values[at] for at in with_room]), strict=True)
             for at, value in enumerate(values):
-                if at not in kept and not self._snapshot:
+                if at not in kept and self._host_room < 0:
                     kept[at] = Summarized(arrays.summarize(value))
         except Exception as error:
             self.fallback = MeasuredOnHostError(error, arrays)

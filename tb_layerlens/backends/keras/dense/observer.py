@@ -1,6 +1,7 @@
 """What the observers of JAX and PyTorch share: optimizers, failures, and making the outline."""
 
 import functools
+import math
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -151,7 +152,8 @@ class DenseObserver(ABC):
                 self._variables = [one for one in variables if id(one) not in self._left_out]
             variables = variables if all_weights else self._variables
             variables = [] if self.settings.is_validation else variables
-            keeper = WeightKeeper(self.arrays, self._has_snapshot or is_again)
+            room = math.inf if is_again else self.settings.room_for_weights(self._has_snapshot)
+            keeper = WeightKeeper(self.arrays, room)
             values = keeper.keep(variables)
             observed.weights_before = dict(zip(map(id, variables), values, strict=True))
             if keeper.fallback:
@@ -170,7 +172,7 @@ class DenseObserver(ABC):
     def _make_room(self, observed: ObservedStep) -> None:
         """After the device has run out of memory."""
         self.history.give_up("the device ran out of memory")
-        kept = WeightKeeper(self.arrays, False).shrunk(observed.weights_before.values())
+        kept = WeightKeeper(self.arrays, 0).shrunk(observed.weights_before.values())
         observed.weights_before = dict(zip(observed.weights_before, kept, strict=True))
 
     def _do_with_less(self, data: Any) -> NoExamplesError | TooLargeError:

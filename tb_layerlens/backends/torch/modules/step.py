@@ -76,7 +76,7 @@ class Step(FailsQuietly):
         """How many backward passes were zeroed without an update."""
         self._passes: list[weakref.ref[KeptPass]] = []
         self._reducer = Reducer(setting.arrays, 0)
-        self._keeper = WeightKeeper(setting.arrays, snapshot=True)
+        self._keeper = WeightKeeper(setting.arrays, setting.options.max_snapshot_bytes)
         self._accumulation: weight_gradients.Accumulation | None = None
         self._witnesses: list[tuple[Any, Any]] = []
         """If no optimizer holds the weights: a few of them, each with a copy."""
@@ -116,7 +116,7 @@ class Step(FailsQuietly):
         tree, arrays, options = self.setting.tree, self.setting.arrays, self.setting.options
         tree.refresh()
         self._reducer = Reducer(arrays, options.examples if snapshot else 0)
-        self._keeper = WeightKeeper(arrays, snapshot)
+        self._keeper = WeightKeeper(arrays, options.max_snapshot_bytes * snapshot)
         self.listener = self.heard = ModuleListener(tree, options.layers, self._reducer, is_late)
         self._keep_weights([] if has_run else tree.buffers)
 
