@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tb_layerlens.findings import lost_loss
 from tb_layerlens.findings.causes import causes_first
 from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.findings.finding import NOTE, WARNING, Finding, Findings
@@ -116,15 +117,10 @@ def find(
         return []
     with np.errstate(all="ignore"):  # NaN stands for "not logged", and compares as false.
         breakdown = non_finite.examine(data)
-        evidence = Evidence(
-            data,
-            limits,
-            breakdown.sound_steps or data.steps[:1],
-            ends_badly=breakdown.lasting,
-            nan_is_overflow=breakdown.by_overflow,
-            nan_is_in_data=breakdown.is_in_data,
-            is_running=is_running,
-        )
+        evidence = _evidence(data, limits, breakdown, is_running)
+        if not breakdown.did_harm and (late := lost_loss.after(data.steps[-1], evidence.curves)):
+            breakdown = non_finite.examine(data, late)
+            evidence = _evidence(data, limits, breakdown, is_running)
         found = _with_breakdown(_of_layers(evidence) if breakdown.sound_steps else [], breakdown)
         learning = Learning(evidence)
         for rule in _OF_THE_WHOLE if breakdown.sound_steps else _OF_THE_FIRST_STEP:
@@ -136,6 +132,20 @@ def find(
 def checked_in(data: RunData) -> dict[str, str]:
     is_pytorch = data.structure.framework == "torch"
     return {k: v for k, v in CHECKED.items() if is_pytorch or k not in _OF_PYTORCH_LOOPS}
+
+
+def _evidence(
+    data: RunData, limits: Thresholds, breakdown: non_finite.Breakdown, is_running: bool
+) -> Evidence:
+    return Evidence(
+        data,
+        limits,
+        breakdown.sound_steps or data.steps[:1],
+        ends_badly=breakdown.lasting,
+        nan_is_overflow=breakdown.by_overflow,
+        nan_is_in_data=breakdown.is_in_data,
+        is_running=is_running,
+    )
 
 
 def _of_layers(evidence: Evidence) -> list[Finding]:

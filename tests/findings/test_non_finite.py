@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tb_layerlens.findings.diagnose import diagnose
+from tb_layerlens.records.curves import pack_curves
 from tb_layerlens.records.measurement import NO_FLAGS, Flag
 from tb_layerlens.records.origin import Origin
 from tb_layerlens.records.step import Document
@@ -67,6 +68,38 @@ def test_a_nan_born_between_logged_steps_gets_a_range_and_no_layer(log):
     (found,) = diagnose(log([0, 10, 20, 30], spoiled(lambda step: step >= 20, KEYS)))
     assert (found.layer, found.step, found.last_step) == (None, 11, 19)
     assert "between steps 11 and 19" in found.message
+
+
+def loss_curve(steps, is_lost):
+    """For the documents of step 0."""
+    losses = [np.nan if is_lost(step) else 1 - step / 100 for step in steps]
+    return {0: [pack_curves({"loss": (list(steps), losses)})]}
+
+
+@pytest.mark.parametrize(
+    ("logged", "in_one_execution", "last_step"),
+    [([0, 10], 1, 16), ([0, 10, 20], 1, 16), ([0, 10], 2, 17), ([0, 10, 20], 2, 17)],
+)
+def test_the_loss_of_every_step_tells_by_when_it_happened(log, logged, in_one_execution, last_step):
+    curve = loss_curve(range(0, logged[-1] + 10, in_one_execution), lambda step: step >= 16)
+    (found,) = diagnose(log(logged, spoiled(lambda step: step >= 20, KEYS), documents=curve))
+    assert (found.rule, found.step, found.last_step) == ("non_finite", 11, last_step)
+    assert "the loss is not finite from step 16 on" in found.message
+
+
+@pytest.mark.parametrize(
+    ("lost", "metrics", "rules"),
+    [
+        ({19}, {}, ["non_finite"]),
+        ({16, 17}, {}, []),
+        ({19}, {"loss_scale": 8.0}, []),
+        ({17, 18, 19}, {"loss_scale": 8.0}, ["non_finite"]),
+    ],
+)
+def test_a_loss_that_may_yet_recover_is_no_fault(log, lost, metrics, rules):
+    curve = loss_curve(range(20), lost.__contains__)
+    folder = log([0, 10], spoiled(lambda _: False, ()), lambda _: metrics, documents=curve)
+    assert [found.rule for found in diagnose(folder)] == rules
 
 
 def test_the_trainers_record_is_used_where_there_is_one(log):

@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tb_layerlens.findings import lost_loss
 from tb_layerlens.findings.finding import ERROR, NOTE, Finding
 from tb_layerlens.findings.non_finite_steps import Scan, origin_in_logs, scan
 from tb_layerlens.reading.data import RunData
@@ -51,12 +52,17 @@ class Breakdown:
     """Values had grown huge before it, so a blow-up can be its cause."""
     is_in_data: bool = False
 
+    @property
+    def did_harm(self) -> bool:
+        return bool(self.finding and self.finding.severity == ERROR)
 
-def examine(data: RunData) -> Breakdown:
+
+def examine(data: RunData, origin: Origin | None = None) -> Breakdown:
+    """`origin` is one that the logged steps do not show."""
     seen = scan(data)
-    origin = _recorded_origin(data)
+    origin = origin or _recorded_origin(data)
     if seen.harmed and (origin is None or origin.stage == stages.UNKNOWN):
-        origin = _sharper(origin, origin_in_logs(data, seen))
+        origin = _sharper(origin, lost_loss.narrowed(data, origin_in_logs(data, seen)))
     spoiled = {*seen.harmed, *seen.skipped}
     sound = [step for step in data.steps if step not in spoiled]
     if origin is None:

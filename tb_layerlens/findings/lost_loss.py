@@ -1,0 +1,57 @@
+"""What the loss of every step tells of a NaN that no watch traced."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tb_layerlens.reading.data import RunData
+from tb_layerlens.records.curves import Curve, is_loss
+from tb_layerlens.records.origin import UNKNOWN, Origin
+
+_LOOK_BACK = 20_000
+"""In steps: a record of curves that holds a step may begin so long before it."""
+_FEWEST_WITH_A_SCALER = 3
+"""Steps. A loss scaler lives through single overflows."""
+
+
+class _Lost(NamedTuple):
+    """The point from which a loss was never finite again."""
+
+    step: int
+    last_step: int
+    """Of the steps whose mean it is."""
+    value: str
+
+
+def after(before: int, curves: Mapping[str, Curve]) -> Origin | None:
+    """`before` is the last logged step."""
+    lost = _lost(curves)
+    if lost is None or lost.step <= before:
+        return None
+    why = f"the loss is not finite from step {lost.step} on, and no step after {before} was logged"
+    return Origin(UNKNOWN, before + 1, lost.last_step, lost.value, why_unknown=why)
+
+
+def narrowed(data: RunData, origin: Origin) -> Origin:
+    """A range of steps, cut off where the loss shows that the harm was done."""
+    if origin.first_step == origin.last_step:
+        return origin
+    lost = _lost(data.some_curves(data.steps[-1:], origin.first_step - _LOOK_BACK))
+    if lost and origin.first_step <= lost.step and lost.last_step < origin.last_step:
+        why = f"the loss is not finite from step {lost.step} on, which was not logged"
+        return replace(origin, last_step=lost.last_step, why_unknown=why)
+    return origin
+
+
+def _lost(curves: Mapping[str, Curve]) -> _Lost | None:
+    found = []
+    fewest = _FEWEST_WITH_A_SCALER if "loss_scale" in curves else 1
+    for steps, values in (curve for name, curve in curves.items() if is_loss(name)):
+        at = int(np.flatnonzero(np.isfinite(values)).max(initial=-1)) + 1
+        if 0 < at <= len(steps) - fewest:
+            gap = np.diff(steps)[min(at, len(steps) - 2)]
+            value = "NaN" if np.isnan(values[at]) else "Inf"
+            found.append(_Lost(int(steps[at]), int(steps[at] + gap - 1), value))
+    return min(found, default=None)
