@@ -172,6 +172,39 @@ def test_the_heads_of_an_attention(tmp_path, way):
     assert heads.uniform_entropy == pytest.approx(np.log(np.arange(1, 6)).mean())
 
 
+@pytest.mark.parametrize("heads", [(6,), (2, 3)], ids=["plain", "grouped"])
+@pytest.mark.slow
+def test_the_heads_of_an_attention_that_calls_a_softmax_layer(tmp_path, heads):
+    class OwnAttention(layers.Layer):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.query = layers.Dense(6 * 2, name="query")
+            self.softmax = layers.Softmax(name="softmax")
+
+        def call(self, x):
+            query = ops.reshape(self.query(x), (-1, 5, 6, 2))
+            logits = ops.reshape(ops.einsum("bqhd,bkd->bhqk", query, x), (-1, *heads, 5, 5))
+            weights = self.softmax(logits, mask=ops.tri(5, dtype="bool"))
+            return ops.einsum("bhqk,bkd->bd", ops.reshape(weights, (-1, 6, 5, 5)), x)
+
+    class Pooling(OwnAttention):
+        """Its name does not promise an attention."""
+
+    def make():
+        x = keras.Input((5, 2))
+        return keras.Model(x, OwnAttention(name="attend")(x) + Pooling(name="pool")(x))
+
+    case = Case(make, x=2 * normal(27, 5, 2), optimizer=lambda: keras.optimizers.SGD(1e-5))
+    logged = case.train(lens(tmp_path, examples=BATCH))
+    assert_same_weights(logged.get_weights(), case.train().get_weights(), ROUNDING)
+    query = ll.read(tmp_path).tensor("attend/query", "activation", 0).reshape(-1, 5, 6, 2)
+    logits = np.einsum("bqhd,bkd->bhqk", query, case.x[:BATCH], dtype="float64")
+    ((name, found),) = documents(tmp_path, "internals", Internals)[0].attention.items()
+    assert name == "attend"
+    wanted = heads_by_hand(np.where(np.tri(5), logits, -np.inf))
+    np.testing.assert_allclose([found.max_logit, found.entropy], wanted, 1e-4)
+
+
 @both_modes
 def test_a_spike_gets_its_steps_logged(tmp_path, eager):
     x, y = normal(80 * BATCH, 4), normal(80 * BATCH, 2, seed=1) * 0.1

@@ -3,6 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.private import keras_ops
 from tb_layerlens.capture.internals import sample_size
 
@@ -14,14 +17,26 @@ class Scores(NamedTuple):
 
     logits: Any
     mask: Any = None
+    is_grouped: bool = False
+    """Whether they are examples × groups × heads of a group × queries × keys."""
 
     def sample(self) -> Any:
+        if self.is_grouped:
+            return self._sample_of_groups()
         ops = keras_ops()
         logits, mask = _as_heads(self.logits), self.mask
         if mask is not None and len(self.logits.shape) != 4:
             mask = _as_heads(ops.broadcast_to(mask, ops.shape(self.logits)))
         examples, rows = _chosen(logits.shape[1], logits.shape[3], ops.shape(logits)[2])
         return _masked(ops.cast(_part(logits, examples, rows), "float32"), mask, examples, rows)
+
+    def _sample_of_groups(self) -> Any:
+        ops, (groups, size, _, keys) = keras_ops(), self.logits.shape[1:]
+        examples, rows = _chosen(groups * size, keys, ops.shape(self.logits)[3])
+        logits = ops.cast(_part(self.logits, examples, rows, rank=5), "float32")
+        logits = _masked(logits, self.mask, examples, rows)
+        shape = ops.shape(logits)
+        return ops.reshape(logits, [shape[0], groups * size, shape[3], shape[4]])
 
 
 class Product(NamedTuple):
@@ -65,6 +80,18 @@ class Sampled(NamedTuple):
         return self.logits
 
 
+def scores_given_to(layer: Any, caller: Any, inputs: Any, mask: Any = None, **_: Any) -> Any:
+    """None unless it is the softmax of an attention layer that is not Keras' own, as KerasHub's.
+
+    Such layers share no base class, so only their names tell them.
+    """
+    if "Attention" not in type(caller).__name__ or private.shows_attention(caller):
+        return None
+    rank, axes = len(inputs.shape), np.ravel(layer.axis).tolist()
+    is_over_keys = rank in (4, 5) and axes in ([-1], [rank - 1])
+    return Scores(inputs, mask, is_grouped=rank == 5) if is_over_keys else None
+
+
 def _chosen(heads: int | None, keys: int | None, queries: Any) -> tuple[int, Any]:
     """How many examples, and which queries: evenly spaced, up to the last."""
     examples, wanted = sample_size(heads or _GUESSED_SIZE, keys or _GUESSED_SIZE)
@@ -74,18 +101,19 @@ def _chosen(heads: int | None, keys: int | None, queries: Any) -> tuple[int, Any
     return examples, (keras_ops().arange(count, dtype="int32") + 1) * queries // count - 1
 
 
-def _part(tensor: Any, examples: int, rows: Any) -> Any:
+def _part(tensor: Any, examples: int, rows: Any, rank: int = 4) -> Any:
     """Of a tensor that broadcasts to the logits."""
     ops = keras_ops()
-    tensor = ops.convert_to_tensor(tensor)[(None,) * (4 - len(tensor.shape))][:examples]
-    return ops.take(tensor, ops.minimum(rows, ops.shape(tensor)[2] - 1), axis=2)
+    tensor = ops.convert_to_tensor(tensor)[(None,) * (rank - len(tensor.shape))][:examples]
+    return ops.take(tensor, ops.minimum(rows, ops.shape(tensor)[-2] - 1), axis=rank - 2)
 
 
 def _masked(logits: Any, mask: Any, examples: int, rows: Any) -> Any:
     ops = keras_ops()
     if mask is None:
         return logits
-    return ops.where(ops.cast(_part(mask, examples, rows), "bool"), logits, -math.inf)
+    mask = _part(mask, examples, rows, len(logits.shape))
+    return ops.where(ops.cast(mask, "bool"), logits, -math.inf)
 
 
 def _as_heads(tensor: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from tb_layerlens.backends import hooks
 from tb_layerlens.backends.hooks import Original
 from tb_layerlens.backends.keras import losses, private
-from tb_layerlens.backends.keras.attention import Product, Scores
+from tb_layerlens.backends.keras.attention import Product, Scores, scores_given_to
 from tb_layerlens.backends.keras.sightings import (
     SeenCall,
     SeenInput,
@@ -54,6 +54,8 @@ class KerasListener(ABC):
             return original(layer, *args, **kwargs)
         seen = None
         with self.sightings.own_work():
+            if self._calls and private.is_softmax(layer):
+                self._saw_softmax(layer, args, kwargs)
             seen = self._begin(layer, args, kwargs)
             args, kwargs = self._watch_inputs(seen, (args, kwargs)) if seen else (args, kwargs)
         self._layers.append(layer)
@@ -130,6 +132,11 @@ class KerasListener(ABC):
     ) -> Any:
         self._saw_attention(Scores(scores, scores_mask), None)
         return original(layer, scores, value, scores_mask, **kw)
+
+    def _saw_softmax(self, layer: Any, args: Any, kwargs: Any) -> None:
+        with contextlib.suppress(TypeError, ValueError):  # Of a tensor whose rank is not known.
+            if scores := scores_given_to(layer, self._calls[-1].layer, *args, **kwargs):
+                self._saw_attention(scores, None)
 
     def _saw_attention(self, attention: Scores | Product, output: Any) -> Any:
         """It belongs to the layer around it. Outside any layer it becomes a tap."""

@@ -32,6 +32,9 @@ def callback_base() -> type:
     return Base
 
 
+_ATTENTIONS = "layers.MultiHeadAttention", "layers.GroupQueryAttention"
+
+
 def _classes(*paths: str) -> tuple[type, ...]:
     return _classes_in((sys.modules.get("keras"), sys.modules.get("tf_keras")), paths)
 
@@ -52,8 +55,7 @@ def targets() -> list[Target]:
         found += [("layer_call", layer, "__call__"), ("layer_build", layer, "_maybe_build")]
         found += [("stateless_call", layer, "stateless_call")] * hasattr(layer, "stateless_call")
     found += [("loss_call", loss, "__call__") for loss in _classes("losses.Loss")]
-    attention = ("layers.MultiHeadAttention", "layers.GroupQueryAttention")
-    found += [("attention_softmax", layer, "_masked_softmax") for layer in _classes(*attention)]
+    found += [("attention_softmax", layer, "_masked_softmax") for layer in _classes(*_ATTENTIONS)]
     scored = _classes("layers.Attention")
     found += [("attention_scores", layer, "_apply_scores") for layer in scored]
     if backend := sys.modules.get("keras.src.backend"):
@@ -101,6 +103,15 @@ def is_layer(thing: object) -> bool:
     return isinstance(thing, _classes("layers.Layer")) and not isinstance(
         thing, _classes("metrics.Metric", "layers.InputLayer")
     )
+
+
+def is_softmax(layer: object) -> bool:
+    return isinstance(layer, _classes("layers.Softmax"))
+
+
+def shows_attention(layer: object) -> bool:
+    """Whether one of the `targets` gives its logits."""
+    return isinstance(layer, _classes(*_ATTENTIONS))
 
 
 def is_model(layer: object) -> bool:
