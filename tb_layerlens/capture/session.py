@@ -190,15 +190,18 @@ class Session:
         if not (training := self._training):
             return self._recorder.rest()
         failures = Failures(strict=False) if has_failed else self._failures
+        # The failure may be one worker's alone, which would wait for ever to read the weights.
+        may_compute = not (has_failed and self._observer.sharing.is_mirrored)
         try:
             with failures.guard("log the end of training"):
-                self._catch_up(training)
+                if may_compute:
+                    self._catch_up(training)
                 training.hand_on(self._subject(), self._observer)
                 training.write_curves()
                 if not training.may_go_on and (data := self._recorder.take_data()):
                     training.tell(max(training.step - 1, 0), *data)
                 # An interrupted step may or may not have changed the weights.
-                if not self._is_within_step:
+                if may_compute and not self._is_within_step:
                     self._write_final_weights(training)
                     self.teller.after_nan(self._watch.at_end(training))
         finally:

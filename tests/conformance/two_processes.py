@@ -1,11 +1,13 @@
 """One of two processes that train one model. Its arguments: its number, a folder and a port."""
 
+import contextlib
 import os
 import sys
 import time
 import warnings
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -13,7 +15,8 @@ import pytest
 
 import tb_layerlens as ll
 from tb_layerlens.capture.device import placement
-from tests.conformance.oracle import BACKEND, fresh, normal
+from tb_layerlens.capture.session import Session
+from tests.conformance.oracle import BACKEND, Raising, fresh, normal
 
 ROWS, UNITS, STEPS, RATE = 128, 1_024, 8, 0.01  # The whole batch is too large to be sent whole.
 X, Y = normal(STEPS * ROWS, 4), normal(STEPS * ROWS, 2, seed=1)
@@ -128,6 +131,15 @@ def train_with_one_too_late():
         fit(model, "data", lens("late", strict=False))
 
 
+def fail_in_the_first_alone():
+    """The other does nothing more, so it would not join in gathering the weights."""
+    model, stop = compiled("model"), Raising("on_train_batch_end", KeyError("planted"), 2)
+    with pytest.raises(KeyError, match="planted"), contextlib.ExitStack() as scope:
+        if PROCESS:
+            scope.enter_context(mock.patch.object(Session, "close"))
+        fit(model, "model", lens("failed"), stop)
+
+
 def scaled():
     return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(RATE), 64)
 
@@ -140,6 +152,7 @@ def main():
     if BACKEND == "jax":
         from tb_layerlens.backends.jax import processes
 
+        fail_in_the_first_alone()
         processes.PATIENCE_SECONDS = 1
         train_with_one_too_late()
     else:
