@@ -77,6 +77,7 @@ def check(folder, make_distribution):
 
     def trained(x, steps, *callbacks):
         model, rows = fresh(make), slice(steps * ROWS)
+        assert model.weights[0].value.is_fully_replicated == (make_distribution != model_parallel)
         model.compile("sgd", "mse")
         model.fit(x[rows], Y[rows], ROWS, shuffle=False, verbose=0, callbacks=[*callbacks])
         return model.get_weights()
@@ -108,7 +109,7 @@ def model_parallel():
         (2, 2), ["batch", "model"], keras.distribution.list_devices()
     )
     layouts = keras.distribution.LayoutMap(mesh)
-    layouts["hidden/kernel"], layouts["out/kernel"] = (None, "model"), ("model", None)
+    layouts[".*hidden/kernel"], layouts[".*out/kernel"] = (None, "model"), ("model", None)
     return keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
 
 

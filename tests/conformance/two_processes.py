@@ -35,7 +35,7 @@ def distribution(how):
         devices = keras.distribution.list_devices()
         mesh = keras.distribution.DeviceMesh((1, len(devices)), ["batch", "model"], devices)
         layouts = keras.distribution.LayoutMap(mesh)
-        layouts["hidden/kernel"], layouts["out/kernel"] = (None, "model"), ("model", None)
+        layouts[".*hidden/kernel"], layouts[".*out/kernel"] = (None, "model"), ("model", None)
         return keras.distribution.ModelParallel(layout_map=layouts, auto_shard_dataset=False)
     return None  # On PyTorch, Keras then uses DDP too.
 
@@ -48,6 +48,9 @@ def compiled(how, optimizer=lambda: keras.optimizers.SGD(RATE)):
 
     model = fresh(make)
     model.set_weights(first_weights())
+    kernel = model.weights[0].value
+    is_whole = kernel.is_fully_replicated if BACKEND == "jax" else not hasattr(kernel, "placements")
+    assert is_whole == (how != "model")
     model.compile(optimizer(), "mse")
     return model
 
