@@ -5,11 +5,9 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from tb_layerlens.capture import structure
 from tb_layerlens.capture.data import DataPool, find_data
-from tb_layerlens.capture.device.placement import size_of
+from tb_layerlens.capture.device.placement import bytes_of
 from tb_layerlens.capture.measuring import StepValues
 from tb_layerlens.capture.named_outline import NamedOutline
 from tb_layerlens.capture.naming import NamedWeight, Names
@@ -163,7 +161,7 @@ class Recorder:
 
     def _weight_bytes(self) -> int:
         types = (self.arrays.describe(one.variable) for one in self._stored_weights())
-        return sum(size_of(one.shape) * np.dtype(one.dtype).itemsize for one in types)
+        return sum(bytes_of(one.shape, one.dtype) for one in types)
 
     def _has_room_for_weights(self) -> bool:
         return self._weight_bytes() <= self.options.max_snapshot_bytes

@@ -21,6 +21,8 @@ from tb_layerlens.records.step import Document, StepRecord
 
 T = TypeVar("T")
 
+_SHARDED = "The weights are sharded, so no snapshot holds them: that would gather them."
+
 
 class Session:
     """The logging of one training of `subject`: the model, or else the step.
@@ -256,6 +258,8 @@ class Session:
         self._backoff.succeed()
         if is_first:
             self._check_selection()
+            if self._observer.sharing.shards_weights and not self._observer.worker:
+                training.note(step, _SHARDED)
         return record
 
     def _lose_step(self, training: Training, step: int, error: Exception) -> None:

@@ -167,7 +167,7 @@ class TorchListener(DenseListener):
             parts = [targets] if isinstance(targets, torch.Tensor) else list(targets)
             self.sightings.seen.append(loss := self._new_loss(parts[0]))
             loss.targets = [loss.targets[0], *parts[1:]]
-            if not self.sightings.settings.is_probe:
+            if self._slots and not self.sightings.settings.is_probe:
                 loss.divisor = batch_divisor(loss.scale)
             self._masks = self._wanted_masks()
         self._loss = loss

@@ -27,7 +27,7 @@ from tb_layerlens.backends.torch.history import (
 from tb_layerlens.backends.torch.listener import BACKWARD_TARGETS, TorchListener
 from tb_layerlens.backends.torch.outliner import TorchOutliner, TorchSlots
 from tb_layerlens.backends.torch.private import local_part, worker, workers
-from tb_layerlens.backends.torch.workers import SHARDED_NOTE, own_part
+from tb_layerlens.backends.torch.workers import own_part
 from tb_layerlens.capture.device.shortage import TooLargeError
 from tb_layerlens.capture.observed import Feed, ObservedStep
 from tb_layerlens.capture.protocols import NoHistory
@@ -54,7 +54,6 @@ class TorchObserver(DenseObserver):
         self.worker, self.workers = worker(), workers()
         self.sharing = Sharing(self.workers > 1, is_sharded)
         self._why_unseen = _SHARDED if is_sharded else _COMPILED if is_compiled else ""
-        self._documents = [SHARDED_NOTE] if is_sharded and not self.worker else []
         self._kept = TorchHistory(settings.names.model, self.arrays, self._run_again)
         obstacle = _SEVERAL_WORKERS if self.workers > 1 else self._why_unseen
         self.history = NoHistory(obstacle) if obstacle else self._kept
@@ -162,8 +161,6 @@ class TorchObserver(DenseObserver):
                 seen = losses_in(listener.sightings)
             if not why:
                 self._sees_loss = bool(seen.losses)
-            if logged:
-                observed.documents, self._documents = self._documents, []
             return logs, self._complete(observed, seen, data, logs, totals)
         except Exception as error:
             return logs, error

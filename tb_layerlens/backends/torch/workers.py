@@ -5,13 +5,6 @@ from typing import Any
 import torch
 
 from tb_layerlens.backends.torch import private
-from tb_layerlens.records import format
-from tb_layerlens.records.step import Document
-
-SHARDED_NOTE = Document(
-    format.NOTE,
-    {"message": "The weights are sharded, so no snapshot holds them: that would gather them."},
-)
 
 
 def batch_divisor(scale: Any) -> Any:

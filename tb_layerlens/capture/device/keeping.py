@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tb_layerlens.capture.device import unpacking
-from tb_layerlens.capture.device.placement import is_small, size_of
+from tb_layerlens.capture.device.placement import bytes_of, is_small, size_of
 from tb_layerlens.capture.device.reducing import LEAST_BUDGET
 from tb_layerlens.capture.device.shortage import MeasuredOnHostError
 from tb_layerlens.capture.protocols import Arrays
@@ -49,7 +49,7 @@ class WeightKeeper:
         for at in sorted(range(len(values)), key=sizes.__getitem__):
             shape, dtype, is_real = types[at]
             is_costly = is_real and bool(arrays.device_of(values[at]))
-            size = sizes[at] * np.dtype(dtype).itemsize if is_costly else 0
+            size = bytes_of(shape, dtype) if is_costly else 0
             self._room, self._host_room = self._room - size, self._host_room - size
             if not is_costly or is_small(shape) or self._room >= 0:
                 with_room.append(at)

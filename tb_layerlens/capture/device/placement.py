@@ -4,6 +4,8 @@ import math
 import os
 from collections.abc import Sequence
 
+import numpy as np
+
 from tb_layerlens.records.binning import BIN_ALL_UP_TO
 
 FORCE = "_LAYERLENS_FORCE_DEVICE"
@@ -23,6 +25,10 @@ def is_small(shape: Sequence[int | None]) -> bool:
 
 def size_of(shape: Sequence[int | None]) -> int:
     return math.prod(size or 0 for size in shape)
+
+
+def bytes_of(shape: Sequence[int | None], dtype: str) -> int:
+    return size_of(shape) * np.dtype(dtype).itemsize
 
 
 def sampled_examples(shape: Sequence[int | None]) -> int:

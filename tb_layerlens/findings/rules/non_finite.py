@@ -62,7 +62,8 @@ def examine(data: RunData, origin: Origin | None = None) -> Breakdown:
     seen = scan(data)
     origin = origin or _recorded_origin(data)
     if seen.harmed and (origin is None or origin.stage == stages.UNKNOWN):
-        origin = _sharper(origin, lost_loss.narrowed(data, origin_in_logs(data, seen)))
+        logged = origin_in_logs(data, seen)
+        origin = _sharper(origin, logged) if origin else lost_loss.narrowed(data, logged)
     spoiled = {*seen.harmed, *seen.skipped}
     sound = [step for step in data.steps if step not in spoiled]
     if origin is None:
@@ -103,9 +104,7 @@ def _recorded_origin(data: RunData) -> Origin | None:
     return min(origins, key=lambda one: (one.last_step, order.get(one.stage, 0)), default=None)
 
 
-def _sharper(recorded: Origin | None, logged: Origin) -> Origin:
-    if recorded is None:
-        return logged
+def _sharper(recorded: Origin, logged: Origin) -> Origin:
     if recorded.worker is not None and recorded.kind == logged.kind == WEIGHT_GRADIENT:
         return recorded  # The worker that made it may not have written yet, or may never.
     within = recorded.first_step <= logged.first_step <= recorded.last_step

@@ -4,10 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-
 from tb_layerlens.backends.keras.sightings import Settings
-from tb_layerlens.capture.device.placement import is_small, sampled_examples, size_of
+from tb_layerlens.capture.device.placement import bytes_of, is_small, sampled_examples
 from tb_layerlens.capture.observed import Slot, Tensor
 from tb_layerlens.capture.protocols import Arrays
 from tb_layerlens.records.measurement import Flag
@@ -78,7 +76,7 @@ class DenseSlots:
         first = self.examples(values, self._examples if self._room[device] > 0 else 0)
         (batch, *others), dtype, _ = self._arrays.describe(values)
         rows = min(self._examples, batch or 1)  # It may be left open.
-        self._room[device] -= size_of([rows, *others]) * np.dtype(dtype).itemsize
+        self._room[device] -= bytes_of([rows, *others], dtype)
         return first
 
 

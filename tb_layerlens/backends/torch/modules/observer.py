@@ -15,7 +15,6 @@ from tb_layerlens.backends.torch.modules.replay import OneStepHistory
 from tb_layerlens.backends.torch.modules.sightings import Phase
 from tb_layerlens.backends.torch.modules.step import Setting, Step
 from tb_layerlens.backends.torch.modules.tree import ModuleTree
-from tb_layerlens.backends.torch.workers import SHARDED_NOTE
 from tb_layerlens.capture.observed import ObservedStep, Outline, SpoiltGradients
 from tb_layerlens.capture.protocols import Counts, History, LossScale
 from tb_layerlens.capture.recorder import Recorder
@@ -62,7 +61,7 @@ class ModuleObserver:
         self._habits: Sequence[Document] = ()
         self._last: tuple[object, Outline] | None = None
         self._earlier = _Unread()
-        self._has_fallen_back = self._has_told_of_shards = False
+        self._has_fallen_back = False
 
     @property
     def worker(self) -> int:
@@ -141,9 +140,6 @@ class ModuleObserver:
         if not step.is_unplanned:  # Else it is seen too late, and the last logged step stands in.
             self._habits = habits.documents(setting.tree, step.heard, phases, unheld)
         observed.documents = self._habits
-        if setting.tree.is_sharded and not (self._has_told_of_shards or self.worker):
-            self._has_told_of_shards = True
-            observed.documents = [*observed.documents, SHARDED_NOTE]
         if step.fallback and not self._has_fallen_back:
             self._has_fallen_back = True
             self.failures.append(step.fallback)
