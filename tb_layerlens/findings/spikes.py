@@ -46,7 +46,10 @@ def spikes(loss: Curve, ratio: float, least_rise: float) -> Iterator[Spike]:
     rise[:3] = np.nan
     leaps = np.flatnonzero(blocks > (level + rise)[:, None])
     # A curve of logged steps alone does not tell when a leap began.
-    leaps = leaps[steps[leaps] - steps[leaps - 2 * _BLOCK] == 2 * _BLOCK]
+    is_dated = steps[leaps] - steps[leaps - 2 * _BLOCK] == 2 * _BLOCK
+    leaps, undated = leaps[is_dated], leaps[~is_dated]
+    # Nor does the rest of such a leap, which stands out until the level has followed it.
+    leaps = leaps[undated.searchsorted(leaps) == undated.searchsorted(leaps - 4 * _BLOCK)]
     for _ in range(_MOST_SPIKES):
         if not len(leaps):
             return

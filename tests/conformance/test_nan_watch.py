@@ -337,6 +337,21 @@ def test_an_overflow_that_a_relu_hides_is_blamed_on_the_layer_that_overflowed(tm
     assert np.isfinite(ll.read(tmp_path).metrics(STEP)["loss"])
 
 
+@pytest.mark.slow
+def test_a_leap_of_the_loss_that_hidden_nans_cause_is_their_symptom(tmp_path):
+    def make():
+        hiding = Trap(lambda h, _: ops.where(ops.isnan(h), 0, h))
+        x = keras.Input((4,))
+        return keras.Model(x, layers.Dense(2)(hiding(layers.Dense(16)(x), x)))
+
+    x = normal(200 * BATCH, 4)
+    y, x[150 * BATCH, 0] = x[:, :2].copy(), np.nan
+    origin_of(tmp_path, make, x, y, options={"every": 50})
+    (finding,) = (one for one in ll.diagnose(tmp_path) if one.rule in ("non_finite", "loss_spike"))
+    assert (finding.rule, finding.step) == ("non_finite", 150)
+    assert "loss_spike" in [one.rule for one in finding.symptoms]
+
+
 def test_a_further_fit_of_a_spoilt_model_does_not_name_a_second_origin(tmp_path):
     model = trapped(forward_trap)()
     model.compile("sgd", "mse")

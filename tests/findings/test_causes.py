@@ -8,8 +8,10 @@ import pytest
 
 import tb_layerlens as ll
 from tb_layerlens.findings.diagnose import find
+from tb_layerlens.findings.spikes import spikes
 from tb_layerlens.reading.attempts import Span
 from tb_layerlens.reading.run import data_of
+from tb_layerlens.records.curves import Curve
 from tests.findings.small_network import (
     BINARY,
     CATEGORICAL,
@@ -268,6 +270,13 @@ def test_a_corrupt_batch_is_told_from_a_hard_one(fit):
     assert "batch" in hard.message and "back by step 23" in hard.message
     assert (corrupt.rule, corrupt.step) == ("loss_spike", 233)
     assert "The batch of step 233 did it: the values of x" in corrupt.message
+
+
+def test_a_leap_right_after_a_gap_in_the_curve_gets_no_later_step():
+    steps = np.append(np.arange(0, 640, 16), np.arange(640, 720))
+    for start, wanted in ((645, []), (660, [660])):
+        loss = Curve(steps, np.where((steps >= start) & (steps < start + 30), 5.0, 0.1))
+        assert [one.step for one in spikes(loss, 2, 0.2)] == wanted
 
 
 def test_examples_that_come_sorted_by_class(fit):

@@ -84,6 +84,10 @@ def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> 
         earlier = [one for one in earlier if one.rule == "update_too_large" or not follows(one)]
     elif trigger.kind in (_Kind.BURST_OF_RATE, _Kind.ODD_BATCH, _Kind.SORTED):
         earlier = []
+    # A ReLU or a pooling can hide a NaN, and then the loss only leaps.
+    nans = (one for one in faults(found) if one.rule == "non_finite")
+    before = range(spike.step - _LEAD, spike.step + (not evidence.nan_is_overflow))
+    earlier = [one for one in nans if one.step in before] or earlier
     if earlier:
         return as_symptom(finding, found, earlier[0])
     is_cause = trigger.kind in (_Kind.BURST_OF_RATE, _Kind.HIGHER_RATE, _Kind.ODD_BATCH)
