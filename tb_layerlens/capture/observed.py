@@ -236,6 +236,8 @@ class ObservedStep:
     """
     scaler_after: tuple[float, int] | None = None
     """A loss scaler's scale and the steps applied, as they were then. `fetch` fills it in."""
+    parts: Sequence["ObservedStep"] = ()
+    """The single steps of an execution, if they can be told apart. `fetch` may fill it in."""
     spoilt_before: SpoiltGradients | None = None
     """Set if it only now turns out that the step before had gradients that were not finite."""
 

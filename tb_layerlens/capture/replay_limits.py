@@ -37,6 +37,16 @@ def may_stay_on_device(state_bytes: int, memory: Memory) -> bool:
     return state_bytes <= (memory.limit - memory.peak) * _SHARE_OF_FREE_MEMORY < math.inf
 
 
+def has_spare_room(memory: Memory) -> bool:
+    """For a full store of batches."""
+    return (memory.limit - memory.peak) * _SHARE_OF_FREE_MEMORY >= MAX_BATCH_BYTES
+
+
+def next_bytes(batch_bytes: int, execution_bytes: int, state_bytes: int) -> int:
+    """The room to leave after a single step. An execution may follow, unless none can be kept."""
+    return batch_bytes if batch_obstacle(execution_bytes, state_bytes) else execution_bytes
+
+
 def small_state(sizes: Sequence[int]) -> list[int]:
     """Of variables with these bytes, the places of those that are kept anew after an epoch.
 

@@ -97,12 +97,16 @@ class Session:
         self,
         step: Callable[[], T],
         *,
-        may_log: bool = True,
+        is_first: bool = True,
         count: int = 1,
         out_of_data: tuple[type[BaseException], ...] = (StopIteration,),
     ) -> T:
-        """Runs `step`, which trains on `count` batches. Its result and its errors pass through."""
-        self.begin_step(may_log)
+        """Runs `step`, which trains on `count` batches. Its result and its errors pass through.
+
+        Unless it `is_first` in its execution, it is logged only after a spike.
+        """
+        training = self._training
+        self.begin_step(is_first or bool(training and training.step < training.schedule.all_until))
         try:
             result = step()
         except BaseException as error:
@@ -145,7 +149,7 @@ class Session:
         except Exception as error:
             return self._failures.report("start", error)
         step = training.step
-        training.step, self._is_within_step = step + count, False
+        training.step, self._is_within_step = step + (len(observed.parts) or count), False
         try:
             record = self._record(training, step, observed) if observed.outline else None
         except Exception as error:
@@ -155,7 +159,7 @@ class Session:
                 observed.read_numbers(self._recorder.arrays.to_numpy)
             self._lose_step(training, step, failure)
         self._catch_up(training)
-        if observed.fetch and self._watch.can_wait(training.step):
+        if observed.fetch and self._watch.can_wait(training):
             self._late = step, training.step, observed
         else:
             self._follow(training, step, training.step, observed, record)
@@ -264,12 +268,19 @@ class Session:
 
     def _lose_step(self, training: Training, step: int, error: Exception) -> None:
         if self._is_logged:
-            self._backoff.fail(step)
-            then = f"The next try is at step {self._backoff.retry_at:,}."
-            if self._backoff.has_given_up:
-                then = "This kept happening, so no later step is logged."
+            then = self._plan_next_try(training, step)
             training.note(step, f"Step {step:,} could not be logged ({cause_of(error)}). {then}")
         self._failures.report(f"log step {step}", error)
+
+    def _plan_next_try(self, training: Training, step: int) -> str:
+        if self._observer.sharing.is_mirrored:  # The others may not have failed.
+            if training.schedule.is_due(step):
+                training.schedule.note_logged(step)
+            return "Logging goes on as planned."
+        self._backoff.fail(step)
+        if self._backoff.has_given_up:
+            return "This kept happening, so no later step is logged."
+        return f"The next try is at step {self._backoff.retry_at:,}."
 
     def _catch_up(self, training: Training) -> None:
         late, self._late = self._late, None
@@ -287,12 +298,17 @@ class Session:
         try:
             if observed.fetch:
                 observed.fetch(observed)
-            training.follow(step, stop, observed, self._observer)
             if graphs := self._observer.take_graphs(self._recorder.names.name_of):
                 training.tell(step, *graphs)
         except Exception as error:
             self._failures.report(f"log step {step}", error)
-        self.teller.after_nan(self._watch.after_steps(training, step, stop, observed, record))
+        parts = [(at, at + 1, one) for at, one in enumerate(observed.parts, step)]
+        for first, end, part in parts or [(step, stop, observed)]:
+            try:
+                training.follow(first, end, part, self._observer)
+            except Exception as error:
+                self._failures.report(f"log step {first}", error)
+            self.teller.after_nan(self._watch.after_steps(training, first, end, part, record))
 
     def _check_selection(self) -> None:
         structure, layers = self._recorder.structure, self._options.layers

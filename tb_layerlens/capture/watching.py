@@ -1,5 +1,6 @@
 """The watch over every step of a training, which has NaNs traced and spikes logged."""
 
+import math
 from collections import deque
 from contextlib import closing
 from dataclasses import replace
@@ -9,7 +10,7 @@ from tb_layerlens.capture.nan_watch import Discovery, NanWatch
 from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.recent_steps import RecentSteps
 from tb_layerlens.capture.recorder import Recorder
-from tb_layerlens.capture.spikes import STEPS_BEFORE
+from tb_layerlens.capture.spikes import STEPS_AFTER, STEPS_BEFORE
 from tb_layerlens.failures import Backoff, Failures, cause_of
 from tb_layerlens.records import format
 from tb_layerlens.records.origin import Origin
@@ -24,13 +25,15 @@ class Watch:
         self._history = recorder.observer.history
         self._nans: NanWatch | None = None
         self._backoff = Backoff()
-        self._logged = deque[int](maxlen=STEPS_BEFORE + 2)
+        self._logged = deque[int](maxlen=STEPS_BEFORE + 1 + STEPS_AFTER)
         if is_on:
             self._history.restart()
 
-    def can_wait(self, stop: int) -> bool:
-        """Whether the steps up to `stop` may be taken in after the next one has run."""
-        return not self._is_on or bool(self._nans and not self._nans.is_check_due(stop))
+    def can_wait(self, training: Training) -> bool:
+        """Whether its latest steps may be taken in after the next one has run."""
+        if not (self._is_on and self._nans):
+            return not self._is_on
+        return training.last_spike is None and not self._nans.is_check_due(training.step)
 
     def after_steps(
         self,
@@ -50,9 +53,12 @@ class Watch:
                 self._logged.append(step)
             nans = self._nans = self._nans or NanWatch(self._recorder, step)
             nans.recent.add(training.step, observed.losses)
-            is_late = stop < training.step
-            if training.last_spike is not None and not is_late:
-                spike, training.last_spike = training.last_spike, None
+            is_late, spike = stop < training.step, training.last_spike
+            # One replay serves all steps since the spike, unless a NaN ends the watch first.
+            if spike is not None and not (
+                is_late and step < spike + STEPS_AFTER and math.isfinite(sum(observed.losses))
+            ):
+                training.last_spike = None
                 self._log_again(training, nans.recent, range(spike - STEPS_BEFORE, stop))
             found = nans.after_steps(step, stop, observed, record, is_late)
             self._backoff.succeed()
@@ -77,6 +83,7 @@ class Watch:
                 for step, observed in steps:
                     if step in wanted and observed.outline:
                         training.log.add(self._recorder.record(observed, step), keep_room=True)
+                        self._logged.append(step)
 
     def _write(self, training: Training, found: Discovery | None) -> Origin | None:
         if not found:

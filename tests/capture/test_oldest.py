@@ -13,6 +13,7 @@ CROSS_SECTION = [
     "capture/test_training.py::test_each_network_of_a_gan_gets_the_gradients_of_its_own_loss",
     "capture/test_training.py::test_several_steps_in_one_execution_over_data_of_unknown_length",
     "conformance/test_training.py::test_a_step_that_the_scaler_skips_is_marked",
+    "conformance/test_executions.py::test_a_nan_within_an_execution[forward-forward_trap-graph]",
     "capture/test_training.py::test_xla",
     "capture/test_loops.py::test_a_hand_written_loop",
     "conformance/test_probe.py::test_a_probe_can_be_logged",
@@ -35,4 +36,4 @@ def test_the_oldest_tensorflow_and_keras(tmp_path):
     python = venv / ("Scripts" if sys.platform == "win32" else "bin") / "python"
     tests = [f"tests/{name}" for name in CROSS_SECTION]
     output = call(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, cwd=REPOSITORY)
-    assert re.search(r"^11 passed", output, re.M), output
+    assert re.search(r"^12 passed", output, re.M), output

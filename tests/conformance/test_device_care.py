@@ -41,38 +41,41 @@ def force(monkeypatch):
 
 @pytest.fixture
 def waited_for(monkeypatch):
-    """By a step's number, the single numbers that the training's thread read before the next."""
+    """By a step's number, the numbers and pairs that the training's thread read before the next."""
     found, own, run = {}, threading.get_ident(), Session.run
     if BACKEND == "tensorflow":
         from tb_layerlens.backends.tensorflow import private
 
-        victim = private, "total"
+        victims = [(private, "total"), (private, "view")]
     elif BACKEND == "jax":
-        victim = ARRAYS, "to_numpy"
+        victims = [(ARRAYS, "to_numpy")]
     else:  # Its numbers on a CPU are read at once, so what counts is when they are asked for.
         from tb_layerlens.backends.torch import observer
 
         host, send_for = SimpleNamespace(wait=lambda late: late()), observer.send_for
-        victim = host, "wait"
+        victims = [(host, "wait")]
 
         def sent_for(number):
             late = send_for(number)
             return lambda: host.wait(late)
 
         monkeypatch.setattr(observer, "send_for", sent_for)
-    read = getattr(*victim)
 
-    def noted(*args):
-        value = read(*args)
-        if found and threading.get_ident() == own and not np.ndim(value):
-            found[max(found)].append(float(value))
-        return value
+    def noting(read):
+        def noted(*args):
+            value = read(*args)
+            if found and threading.get_ident() == own and np.size(value) <= 2:
+                found[max(found)] += np.ravel(value).tolist()
+            return value
+
+        return noted
 
     def step(session, *args, **kwargs):
         found[session.step] = []
         return run(session, *args, **kwargs)
 
-    monkeypatch.setattr(*victim, noted)
+    for victim in victims:
+        monkeypatch.setattr(*victim, noting(getattr(*victim)))
     monkeypatch.setattr(Session, "run", step)
     return found
 
@@ -116,10 +119,11 @@ def test_so_is_an_execution_of_several_steps(tmp_path, waited_for):
     case = Case(**SIZE, compile={"steps_per_execution": 2})
     case.optimizer = lambda: keras.optimizers.SGD(0.0)
     model = case.train(lens(tmp_path, every=100))
-    by_hand = ((model.predict(case.x, verbose=0) - case.y) ** 2).reshape(4, -1).mean(1)
-    np.testing.assert_allclose(ll.read(tmp_path).curve("loss")[1][-3:], by_hand[1:], 1e-5)
-    for step in (2, 4):  # Keras' running total counts the examples.
-        assert 6 * (step + 2) not in waited_for[step]
+    by_hand = ((model.predict(case.x, verbose=0) - case.y) ** 2).reshape(8, -1).mean(1)
+    losses = ll.read(tmp_path).curve("loss")[1]
+    np.testing.assert_allclose(losses, by_hand, 1e-5)
+    for step in (2, 4):
+        assert not {*losses[step : step + 2]} & {*waited_for[step]}
 
 
 @pytest.mark.skipif(BACKEND != "torch", reason="It is about PyTorch.")

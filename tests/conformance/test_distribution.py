@@ -75,20 +75,19 @@ def check(folder, make_distribution):
         hidden = keras.layers.Dense(UNITS, "tanh", name="hidden")
         return keras.Sequential([keras.Input((4,)), hidden, keras.layers.Dense(2, name="out")])
 
-    def trained(x, steps, *callbacks):
+    def trained(x, steps, *callbacks, at_once=1):
         model, rows = fresh(make), slice(steps * ROWS)
         assert model.weights[0].value.is_fully_replicated == (make_distribution != model_parallel)
-        model.compile("sgd", "mse")
+        model.compile("sgd", "mse", steps_per_execution=at_once)
         model.fit(x[rows], Y[rows], ROWS, shuffle=False, verbose=0, callbacks=[*callbacks])
         return model.get_weights()
 
     spoilt = X.copy()
     spoilt[NAN_STEP * ROWS + 3, 0] = np.nan
-    trained(spoilt, 8, ll.LayerLens(folder / "nan", every=4, strict=True))
-    assert (ll.diagnose(folder / "nan")[0].step, ll.read(folder / "nan").steps) == (
-        NAN_STEP,
-        [0, 4, 6],
-    )
+    for at_once, every, steps in ((1, 4, [0, 4, NAN_STEP]), (4, 8, [0, NAN_STEP])):
+        own = folder / f"nan_{at_once}"
+        trained(spoilt, 8, ll.LayerLens(own, every=every, strict=True), at_once=at_once)
+        assert (ll.diagnose(own)[0].step, ll.read(own).steps) == (NAN_STEP, steps)
     lens = ll.LayerLens(folder / "well", every=4, strict=True)
     with programs() as run_programs:
         assert_same_weights(trained(X, 5, lens), trained(X, 5), 1e-6)

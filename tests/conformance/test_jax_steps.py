@@ -22,6 +22,7 @@ from tests.conformance.oracle import (
     past_the_input,
     why,
 )
+from tests.conformance.test_executions import case_of, losses_by_hand, one_by_one, train_both
 
 pytestmark = pytest.mark.skipif(BACKEND != "jax", reason="It is about JAX.")
 if BACKEND == "jax":
@@ -98,6 +99,12 @@ def test_of_a_hidden_pass_the_gradients_and_the_loss_are_logged(tmp_path, way):
     assert "inside a loop" in why(run, "hidden", "activation")
     assert run.problems == []
     assert "no_gradient" not in [one.rule for one in ll.diagnose(run)]
+
+
+def test_a_hidden_pass_within_an_execution_has_its_own_loss(tmp_path):
+    case = case_of(12, 4, make=stepping(in_halves))
+    losses = train_both(case, tmp_path).curve("loss")[1]
+    np.testing.assert_allclose(losses, losses_by_hand(case, one_by_one(case)[1]), 1e-4)
 
 
 @both_loss_scales

@@ -127,6 +127,8 @@ def test_two_processes(tmp_path):
         spike = 3 * STEPS + 5
         assert ll.read(tmp_path / "spike_0").steps == [0, *range(spike - 3, 4 * STEPS)]
         assert not (tmp_path / "spike_1").exists()
+        assert ll.read(tmp_path / "executions").steps == [0, 6]
+        assert ll.read(tmp_path / "one_failed").steps == [0, 4, 6]
         assert ll.read(tmp_path / "failed").steps == [0]
     else:
         check_shards_on_torch(tmp_path / "model")

@@ -15,7 +15,9 @@ import pytest
 
 import tb_layerlens as ll
 from tb_layerlens.capture.device import placement
+from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.capture.session import Session
+from tb_layerlens.writing.attempt import AttemptFiles
 from tests.conformance.oracle import BACKEND, Raising, fresh, normal
 
 ROWS, UNITS, STEPS, RATE = 128, 1_024, 8, 0.01  # The whole batch is too large to be sent whole.
@@ -40,7 +42,7 @@ def distribution(how):
     return None  # On PyTorch, Keras then uses DDP too.
 
 
-def compiled(how, optimizer=lambda: keras.optimizers.SGD(RATE)):
+def compiled(how, optimizer=lambda: keras.optimizers.SGD(RATE), **options):
     def make():
         keras.distribution.set_distribution(distribution(how))
         hidden = keras.layers.Dense(UNITS, "tanh", name="hidden")
@@ -51,7 +53,7 @@ def compiled(how, optimizer=lambda: keras.optimizers.SGD(RATE)):
     kernel = model.weights[0].value
     is_whole = kernel.is_fully_replicated if BACKEND == "jax" else not hasattr(kernel, "placements")
     assert is_whole == (how != "model")
-    model.compile(optimizer(), "mse")
+    model.compile(optimizer(), "mse", **options)
     return model
 
 
@@ -143,6 +145,26 @@ def fail_in_the_first_alone():
         fit(model, "model", lens("failed"), stop)
 
 
+def fail_to_log_in_the_first_alone():
+    """It must still run the same steps as the other, which knows nothing of that."""
+
+    def failing(recorder, observed, step, *args):
+        found = record(recorder, observed, step, *args)  # With its collectives.
+        if (PROCESS, step) == (0, 2):
+            raise MemoryError("planted")
+        return found
+
+    record, wanted = Recorder.record, fit(compiled("data"), "data")
+    for name, fault in {
+        "one_failed": mock.patch.object(Recorder, "record", failing),
+        "full_disk": mock.patch.object(AttemptFiles, "write", side_effect=OSError("planted")),
+    }.items():
+        with fault, warnings.catch_warnings():
+            warnings.simplefilter("ignore", ll.LayerLensWarning)
+            found = fit(compiled("data"), "data", lens(name, every=2, strict=False))
+        np.testing.assert_allclose(found, wanted, 1e-5)
+
+
 def scaled():
     return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(RATE), 64)
 
@@ -155,6 +177,9 @@ def main():
     if BACKEND == "jax":
         from tb_layerlens.backends.jax import processes
 
+        model = compiled("data", steps_per_execution=4)
+        fit(model, "data", lens("executions", every=8), x=spoilt(6))
+        fail_to_log_in_the_first_alone()
         fail_in_the_first_alone()
         processes.PATIENCE_SECONDS = 1
         train_with_one_too_late()

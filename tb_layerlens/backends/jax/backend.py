@@ -1,7 +1,7 @@
 """The JAX back end's entry points: `Fit` and `probe`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax
 from tb_layerlens.backends import hooks
 from tb_layerlens.backends.jax import processes
 from tb_layerlens.backends.jax.arrays import DIALECT
+from tb_layerlens.backends.jax.executions import batch_at, count_of
 from tb_layerlens.backends.jax.observer import JaxObserver
 from tb_layerlens.backends.jax.twins import Step
 from tb_layerlens.backends.keras import private, probing
@@ -37,6 +38,7 @@ class Fit:
         names = Names(KerasTree("jax"), model)
         is_jitted = model.jit_compile and not (model.run_eagerly or jax.config.jax_disable_jit)
         self._failures, self._is_stacked = failures, model.steps_per_execution > 1
+        self._steps_in_a_loop = model.steps_per_execution if is_jitted and self._is_stacked else 0
         self.recorder, self._observer = _recorder(
             names, options, model.train_step, functools.partial(state, model.optimizer), is_jitted
         )
@@ -53,16 +55,16 @@ class Fit:
 
     def execute(self, session: Session, train: Any, args: Any, steps_left: int | None) -> Any:
         (state, iterator), observer = args, self._observer
-        data = next(iterator)
+        data, own = next(iterator), self._one_step(train)
         try:
-            if self._is_stacked and not session.is_due:
+            if self._runs_as_a_loop(data) and not session.is_due:
                 observer.hold(state)
-                several = functools.partial(observer.run_unseen, lambda: train(state, iter([data])))
-                return session.run(several, count=self._count(data))
+                several = functools.partial(observer.run_several, own, _on_data(train), state, data)
+                return session.run(several, count=self._steps_in_a_loop)
             for index, batch in enumerate(self._batches(data)):
                 observer.hold(state)
-                step = functools.partial(observer.run, self._one_step(train), state, batch)
-                logs, state = session.run(step, may_log=index == 0)
+                step = functools.partial(observer.run, own, state, batch)
+                logs, state = session.run(step, is_first=index == 0)
             return logs, state
         finally:
             observer.hold(None)
@@ -80,22 +82,28 @@ class Fit:
             logs, state = own(state, batch)
         return logs, state
 
-    def _batches(self, data: Any) -> Sequence[Any]:
+    def _batches(self, data: Any) -> Iterable[Any]:
         if not self._is_stacked:
             return [data]
         if isinstance(data, private.partial_batches()):
             return list(data)
-        return [jax.tree.map(lambda one, at=at: one[at], data) for at in range(self._count(data))]
+        return (batch_at(data, at) for at in range(count_of(data)))
 
-    def _count(self, stacked: Any) -> int:
-        is_list = isinstance(stacked, private.partial_batches())
-        return len(stacked if is_list else jax.tree.leaves(stacked)[0])
+    def _runs_as_a_loop(self, data: Any) -> bool:
+        """Keras itself runs the steps of a short execution one by one."""
+        if not self._steps_in_a_loop or isinstance(data, private.partial_batches()):
+            return False
+        return bool(count_of(data) == self._steps_in_a_loop)
 
     def _one_step(self, function: Any) -> Step:
-        wrap = (
-            (lambda one: private.partial_batches()([one])) if self._is_stacked else lambda one: one
-        )
-        return lambda state, batch: function(state, iter([wrap(batch)]))  # type: ignore[no-untyped-call]
+        own = _on_data(function)
+        if not self._is_stacked:
+            return own
+        return lambda state, batch: own(state, private.partial_batches()([batch]))
+
+
+def _on_data(function: Any) -> Step:
+    return lambda state, data: function(state, iter([data]))
 
 
 def probe(

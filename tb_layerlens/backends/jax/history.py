@@ -1,12 +1,13 @@
 """What it takes to run recent steps again: the state once, and the batches since."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from tb_layerlens.backends.jax.arrays import is_local
+from tb_layerlens.backends.jax.executions import batch_at, count_of
 from tb_layerlens.backends.keras.dense.history import KeptSteps
 from tb_layerlens.capture import replay_limits
 from tb_layerlens.capture.observed import ObservedStep
@@ -24,13 +25,14 @@ class JaxHistory(KeptSteps):
         arrays: Arrays,
         observe: Callable[..., tuple[Any, ObservedStep]],
         done: Callable[[], None],
+        steps_per_execution: int,
     ) -> None:
         super().__init__(arrays)
-        self._observe, self._done = observe, done
+        self._observe, self._done, self._steps_per_execution = observe, done, steps_per_execution
         self._state_bytes, self._is_on_device = 0, False
 
-    def add(self, state: Any, data: Any, latest: Any) -> None:
-        """Call it before the step runs. `latest` is the state that the step before gave."""
+    def add(self, state: Any, data: Any, latest: Any, is_stacked: bool) -> None:
+        """Call it before the steps run. `latest` is the state that the step before gave."""
         if self.obstacle:
             return
         changed, size = {}, sum(getattr(one, "nbytes", 0) for one in jax.tree.leaves(data))
@@ -43,7 +45,14 @@ class JaxHistory(KeptSteps):
             elif self.steps:
                 changed = self._set_from_outside(arrays, latest)
         if self.has_room_for(size, self._state_bytes):
-            self.keep((data, changed), size, sum(one.nbytes for one, _ in changed.values()))
+            changed_bytes = sum(one.nbytes for one, _ in changed.values())
+            self.keep((data, is_stacked, changed), size, changed_bytes)
+            if is_stacked:
+                self.steps += count_of(data) - 1
+            else:
+                execution = size * self._steps_per_execution
+                size = replay_limits.next_bytes(size, execution, self._state_bytes)
+                self.is_full = replay_limits.is_full(self._bytes, size)
 
     def undoing(self, state: Any) -> Callable[[], Any] | None:
         """What gives back a state whose memory a step has taken. None if that breaks the cap."""
@@ -59,7 +68,7 @@ class JaxHistory(KeptSteps):
     def replay(self, log_from: int, thoroughly: bool = False) -> Steps:
         arrays = [_placed(*one) for one in self.checkpoint]
         try:
-            for index, (data, changed) in enumerate(self.kept):
+            for index, (data, changed) in enumerate(self._single_steps()):
                 for at, value in changed.items():
                     arrays[at] = _placed(*value)
                 state = jax.tree.unflatten(self._tree, arrays)
@@ -68,6 +77,11 @@ class JaxHistory(KeptSteps):
                 yield observed
         finally:
             self._done()
+
+    def _single_steps(self) -> Iterator[tuple[Any, dict[int, Any]]]:
+        for data, is_stacked, changed in self.kept:
+            for at in range(count_of(data) if is_stacked else 1):
+                yield batch_at(data, at) if is_stacked else data, {} if at else changed
 
     def _set_from_outside(self, arrays: Sequence[Any], latest: Any) -> dict[int, tuple[Any, Any]]:
         """Such as a new learning rate. A callback may set one before every step."""

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 
 from tb_layerlens.backends.jax.arrays import JaxArrays, copy_of
+from tb_layerlens.backends.jax.executions import Execution, batch_at
 from tb_layerlens.backends.jax.history import JaxHistory
 from tb_layerlens.backends.jax.processes import processes
 from tb_layerlens.backends.jax.twins import Look, Step, Twin, checked_twins
@@ -41,7 +42,8 @@ class JaxObserver(DenseObserver):
         self.worker, self.workers = everyone.index(jax.process_index()), len(everyone)
         self.sharing = Sharing(is_mirrored=self.workers > 1)
         self._step, self._groups, self._is_jitted = step, groups, is_jitted
-        self._kept = JaxHistory(self.arrays, self._run_again, self._end_replay)
+        count = getattr(settings.names.model, "steps_per_execution", 1)
+        self._kept = JaxHistory(self.arrays, self._run_again, self._end_replay, count)
         self.history = self._kept
         if not is_jitted:
             self.history = NoHistory("the step runs Python code, which cannot be replayed")
@@ -52,6 +54,7 @@ class JaxObserver(DenseObserver):
         self._is_held = False
         self._latest: Any = None
         self._twins: dict[object, Twin] = {}
+        self._executions: dict[object, Execution] = {}
         self._failed: dict[object, tuple[Exception, int]] = {}
 
     def hold(self, state: Any) -> None:
@@ -66,8 +69,7 @@ class JaxObserver(DenseObserver):
         state, value = self._state, private.value_of(variable)
         if state is None and (value is None or value.is_deleted()):
             state = self._latest
-        place = self._places.get(id(variable))
-        return state[place[0]][place[1]] if state is not None and place else value
+        return value if state is None else self._value_in(state, variable)
 
     def send_for(self, tensor: Any) -> Callable[[], float]:
         own = copy_of(tensor)  # The next step may take over the original's memory.
@@ -77,20 +79,43 @@ class JaxObserver(DenseObserver):
     def run(self, own: Step, state: Any, data: Any) -> tuple[Any, Any]:
         """`own` is the user's function for one step."""
         self._own = own
-        try:
-            self._kept.add(state, data, self._latest)
-        except Exception as error:
-            self._kept.give_up("LayerLens had failed shortly before")
-            self._report(error)
+        self._keep(state, data)
         logs, self._latest, self._observed = self._observe(state, data, self._is_logged, False)
         return logs, self._latest
 
-    def run_unseen(self, several: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
-        """For several steps in one execution, of which only the mean loss can be had."""
-        totals = self.loss_totals()
-        logs, self._latest = _, self._state = several()
-        self._observed = self._complete(ObservedStep(), unseen("", False), (), logs, totals)
+    def run_several(self, own: Step, own_loop: Step, state: Any, stacked: Any) -> tuple[Any, Any]:
+        """Unlogged steps in one execution. Of `own_loop`, the user's, only the mean loss shows."""
+        self._own = own
+        if execution := self._execution(state, stacked):
+            self._keep(state, stacked, is_stacked=True)
+            logs, self._state, numbers = self._giving_way(execution, state, stacked, ObservedStep())
+            self._observed = execution.observed(numbers, stacked, self.arrays)
+        else:
+            totals = self.loss_totals()
+            logs, self._state = self._giving_way(own_loop, state, stacked, ObservedStep())
+            self._observed = self._complete(ObservedStep(), unseen("", False), (), logs, totals)
+        self._latest = self._state
         return logs, self._latest
+
+    def _value_in(self, state: Any, variable: Any) -> Any:
+        place = self._places.get(id(variable))
+        return state[place[0]][place[1]] if place else private.value_of(variable)
+
+    def _keep(self, state: Any, data: Any, is_stacked: bool = False) -> None:
+        try:
+            self._kept.add(state, data, self._latest, is_stacked)
+        except Exception as error:
+            self._kept.give_up("LayerLens had failed shortly before")
+            self._report(error)
+
+    def _execution(self, state: Any, stacked: Any) -> Execution | None:
+        if (key := _kind_of(stacked)) not in self._executions:
+            twin = self._twin(state, batch_at(stacked, 0), logged=False, thoroughly=False)
+            if isinstance(twin, Exception):
+                return None
+            model = self.settings.names.model
+            self._executions[key] = Execution(twin, model, self.optimizers, self._value_in)
+        return self._executions[key]
 
     def _run_again(
         self, state: Any, data: Any, logged: bool, thoroughly: bool
@@ -206,8 +231,7 @@ class JaxObserver(DenseObserver):
         )
 
     def _twin(self, state: Any, data: Any, logged: bool, thoroughly: bool) -> Twin | Exception:
-        arrays, tree = jax.tree.flatten(data)
-        batch = (tree, *((one.shape, one.dtype) for one in arrays))
+        batch = _kind_of(data)
         key = batch, logged, logged and thoroughly
         if key in self._twins:
             return self._twins[key]
@@ -228,6 +252,11 @@ class JaxObserver(DenseObserver):
                 return self._twins.setdefault(key, twin)
         self._report(error)
         return error
+
+
+def _kind_of(data: Any) -> tuple[object, ...]:
+    arrays, tree = jax.tree.flatten(data)
+    return (tree, *((one.shape, one.dtype) for one in arrays))
 
 
 def _is_lost(state: Any) -> bool:

@@ -79,10 +79,9 @@ class Twin:
         shardings = jax.tree.map(lambda one: one.sharding, state) if is_distributed else None
         self.takes_state = look.settings.on_device or not look.is_logged
         """Whether a run takes over the memory of its state."""
+        self.out_shardings = shardings and (None, shardings, None)
         self._function = jax.jit(
-            twin,
-            donate_argnums=0 if self.takes_state else (),
-            out_shardings=shardings and (None, shardings, None),
+            twin, donate_argnums=0 if self.takes_state else (), out_shardings=self.out_shardings
         )
         self.has_run = False
         self._needed_bytes: int | None = None
@@ -90,16 +89,23 @@ class Twin:
             self.program = _program(self._function, state, data)
         in_state = set(map(id, jax.tree.leaves(state)))
         self._constants = in_state.intersection(map(id, _constants(self.program)))
-        """Arrays of the state that the step also holds on to, so it must not use them up."""
+
+    @property
+    def trained(self) -> frozenset[int]:
+        return self._seen.trained
 
     def __call__(self, state: Any, data: Any) -> tuple[Any, Any, Seen]:
-        if self._constants:
-            state = jax.tree.map(lambda x: x.copy() if id(x) in self._constants else x, state)
-        logs, state, (tensors, losses) = self._function(state, data)
+        logs, state, (tensors, losses) = self._function(self.spared(state), data)
         if tensors:
             batch, pairs = jax.tree.leaves(data), zip(tensors, self._in_batch, strict=True)
             tensors = [one if at is None else batch[at] for one, at in pairs]
         return logs, state, self._seen._replace(tensors=tensors, losses=losses)
+
+    def spared(self, state: Any) -> Any:
+        """With copies of the arrays that the step also holds on to, and so must not use up."""
+        if not self._constants:
+            return state
+        return jax.tree.map(lambda x: x.copy() if id(x) in self._constants else x, state)
 
     def fits(self, state: Any, data: Any) -> bool:
         """Whether the devices have room for a run now, as far as they tell."""

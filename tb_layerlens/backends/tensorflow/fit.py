@@ -10,6 +10,7 @@ from tb_layerlens.backends import hooks
 from tb_layerlens.backends.keras import private as keras_private
 from tb_layerlens.backends.keras.sightings import name_batch
 from tb_layerlens.backends.tensorflow.arrays import read
+from tb_layerlens.backends.tensorflow.executions import Execution
 from tb_layerlens.backends.tensorflow.observer import names_of, recorder_for
 from tb_layerlens.backends.tensorflow.tracing.sightings import DIALECT
 from tb_layerlens.capture.observed import Batch
@@ -37,6 +38,8 @@ class Fit:
             not is_traced or keras_private.loops_within_the_graph(model)
         )
         self._sees_loss = False
+        self._observer.expect_executions(self._steps_per_execution)
+        self._executions: dict[object, Execution | None] = {}
 
     def begin(self, options: Options) -> None:
         pass
@@ -51,6 +54,9 @@ class Fit:
         if (is_single if count > 1 else self._draws_batches) and hasattr(iterator, "element_spec"):
             with self._failures.guard("run the steps of an execution one by one"):
                 one_step = self._one_step_function(train, iterator)
+        if count > 1 and not is_single and (execution := self._execution(train, iterator)):
+            several = functools.partial(self._observer.run_several, execution, iterator)
+            return session.run(several, count=count, out_of_data=self.out_of_data)
         if one_step is None:
             step = functools.partial(self._step, train, iterator, count > 1)
             return session.run(step, count=count, out_of_data=self.out_of_data)
@@ -60,7 +66,7 @@ class Fit:
                 data = next(iterator) if keras_private.hands_out_batches(self._model) else iterator
                 self._observer.arguments = (data,), {}
                 step = functools.partial(self._step, one_step, data, False)
-                logs = session.run(step, may_log=index == 0, out_of_data=self.out_of_data)
+                logs = session.run(step, is_first=index == 0, out_of_data=self.out_of_data)
             except self.out_of_data:
                 if index == 0:
                     raise
@@ -75,6 +81,21 @@ class Fit:
         if self._draws_batches and hasattr(iterator, "element_spec"):
             step = functools.partial(self._one_step_function(test, iterator), next(iterator))
         return self._validations.run(step, session, self._failures)
+
+    def _execution(self, train: Any, iterator: Any) -> Execution | None:
+        """None where Keras' own loop must run, of which only the mean loss shows."""
+        call, model = self._observer.latest_call, self._model
+        is_plain = isinstance(iterator, tf.data.Iterator) and keras_private.hands_out_batches(model)
+        if not (call and is_plain and call.function is self._one_step_function(train, iterator)):
+            return None
+        if call.trace not in self._executions:
+            self._executions[call.trace] = None
+            with self._failures.guard("tell the steps of an execution apart"):
+                if Execution.can_repeat(call):
+                    execution = Execution(call, iterator.element_spec, self._observer.optimizers)
+                    execution.try_out(iterator, keeps=False)
+                    self._executions[call.trace] = execution
+        return self._executions[call.trace]
 
     def _step(self, function: Callable[[Any], Any], data: Any, is_loop: bool) -> Any:
         """Where the loss itself cannot be seen, Keras' running total of it tells."""

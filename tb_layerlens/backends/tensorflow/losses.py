@@ -51,3 +51,21 @@ class NumberReader:
             observed.losses, observed.learning_rate, observed.scaler_after = numbers.result()
 
         return ObservedStep(fetch=fetch)
+
+    def several(
+        self, parts: Sequence[ObservedStep], losses: Sequence[Any], scaler: Sequence[Any], rate: Any
+    ) -> ObservedStep:
+        """An execution of `parts`. The vectors in `losses` and `scaler` have a value for each."""
+
+        def read() -> None:
+            columns = [[private.view(one).tolist() for one in own] for own in (losses, scaler)]
+            learning_rate = None if rate is None else private.total(rate)
+            for at, part in enumerate(parts):
+                part.losses, state = ([column[at] for column in own] for own in columns)
+                part.learning_rate, part.scaler_after = learning_rate, scaler_state(state)
+
+        if not (self._on_device and any(map(arrays.device_of, losses))):
+            read()
+            return ObservedStep(parts=parts)
+        reading = self._thread.submit(read)
+        return ObservedStep(parts=parts, fetch=lambda _: reading.result())

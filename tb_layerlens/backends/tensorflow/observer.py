@@ -16,6 +16,7 @@ from tb_layerlens.backends.keras.sightings import SeenLoss, Settings
 from tb_layerlens.backends.keras.tree import KerasTree
 from tb_layerlens.backends.tensorflow import arrays, private
 from tb_layerlens.backends.tensorflow.arrays import ARRAYS, TensorFlowArrays, read_number
+from tb_layerlens.backends.tensorflow.executions import Execution
 from tb_layerlens.backends.tensorflow.losses import NumberReader, Terms, read_losses
 from tb_layerlens.backends.tensorflow.replay.history import TracedHistory
 from tb_layerlens.backends.tensorflow.tracing import traces, twins
@@ -67,6 +68,8 @@ class TensorFlowObserver:
         self.loss_totals: Sequence[Sequence[Any]] = ()
         """Both are of the step that is running, and as `read_losses` takes them."""
         self.draws_noise = False
+        self.latest_call: Invocation | None = None
+        """Without its arguments, and only if executions are expected."""
         # The model's, until a step shows which ones really train.
         self.optimizers: Sequence[Any] = [getattr(settings.names.model, "optimizer", None)]
         self._settings, self._is_traced, self._name_batch = settings, is_traced, name_batch
@@ -88,6 +91,7 @@ class TensorFlowObserver:
         self._before: ValuesBefore | None = None
         self._trained: frozenset[int] = frozenset()
         self._unseen: Absence | None = None
+        self._several: ObservedStep | None = None
         self._eager_ops = EagerOps()
 
     def begin(self, logged: bool, snapshot: bool = True) -> None:
@@ -121,6 +125,8 @@ class TensorFlowObserver:
     def end(self, result: object) -> ObservedStep:
         self._scope.close()
         try:
+            if self._several:
+                return self._several
             batch = functools.partial(self._name_batch, *self.arguments)
             sightings, before = self._sightings, self._before
             if sightings and sightings.failure:
@@ -183,6 +189,32 @@ class TensorFlowObserver:
     def begin_epoch(self) -> None:
         self._traced_history.is_new_epoch = True
 
+    def expect_executions(self, steps: int) -> None:
+        self._traced_history.steps_per_execution = steps
+
+    def run_several(self, execution: Execution, iterator: Any) -> Any:
+        """Unlogged steps like the `latest_call`, as many as expected or as there are batches."""
+        history, call, keeps = self._traced_history, self.latest_call, False
+        assert call
+        try:
+            if not execution.can_keep_batches:
+                history.give_up("the batches of an execution hold strings, and are gone")
+            if history.add_execution(call):
+                execution.try_out(iterator, keeps=True)
+                keeps = True
+        except Exception as error:
+            self._fail(error)
+            history.give_up("LayerLens had failed shortly before")
+        rate = self._rate()
+        ran = execution.run(iterator, history.steps_per_execution, keeps)
+        parts = [ObservedStep(trained=call.trace.with_losses.trained) for _ in range(ran.steps)]
+        if ran.call_at:
+            history.end_execution(ran.steps, ran.call_at)
+        if not parts:
+            raise StopIteration
+        self._several = self._reader.several(parts, ran.losses, ran.scaler, rate)
+        return ran.logs
+
     def function_call(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The one hook of a traced step that is not logged."""
         if not tf.executing_eagerly():
@@ -202,6 +234,8 @@ class TensorFlowObserver:
                 self._meet(call)
             if self._is_traced:
                 self.arguments = call.args, call.kwargs
+                if self._traced_history.steps_per_execution > 1:
+                    self.latest_call = call._replace(args=(), inputs=())
                 self._traced_history.add(call)
             # Only a twin shows which tensors are the losses.
             seeks_losses = is_new and not trace.with_losses and trace.takes_gradients
@@ -347,7 +381,7 @@ class TensorFlowObserver:
             self.failures.append(error)
 
     def _forget_step(self) -> None:
-        self._sightings = self._before = self._unseen = None
+        self._sightings = self._before = self._unseen = self._several = None
         self._trained, self._eager_ops, self.arguments = frozenset(), EagerOps(), ((), {})
 
 

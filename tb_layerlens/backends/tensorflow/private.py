@@ -300,26 +300,37 @@ def definition_of(name: str | bytes) -> Any:
 
 
 class WithMoreOutputs:
-    """A trace's function with `count` more outputs. `definitions` end with that of the trace.
+    """A trace's function with more outputs. `definitions` end with that of the trace.
 
     They are named like the originals with `suffix`, which the user's error messages leave out.
     """
 
-    def __init__(self, trace: Any, definitions: Sequence[Any], suffix: str, count: int) -> None:
+    def __init__(self, trace: Any, definitions: Sequence[Any], suffix: str) -> None:
         self._original, self._suffix = trace._inference_function, suffix
         self._type = trace.function_type
         self._registered = [atomic_function.from_function_def(d, self._type) for d in definitions]
-        self._results = len(self._type.flat_outputs)
-        self._count = self._results + count
+        self.types = [tf.as_dtype(one.type) for one in definitions[-1].signature.output_arg]
+        self.results = len(self._type.flat_outputs)
+        """How many of the outputs are the trace's own."""
 
-    def __call__(self, inputs: list[Any]) -> tuple[Any, Sequence[Any]]:
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        name = self._registered[-1].name
         try:
-            flat = context.context().call_function(self._registered[-1].name, inputs, self._count)
+            return list(context.context().call_function(name, inputs, len(self.types)))
         except tf.errors.OpError as error:
             error._message = error.message.replace(self._suffix, "")
             with atomic_function.InterpolateRuntimeError(self._original):
                 raise
-        return self._type.pack_output(flat[: self._results]), flat[self._results :]
+
+    def in_graph(self, inputs: list[Any]) -> list[Any]:
+        types = [one.as_datatype_enum for one in self.types]
+        config = context.context().function_call_options.config_proto_serialized
+        name = self._registered[-1].name
+        return list(atomic_function.partitioned_call_op(name, inputs, True, types, config).outputs)
+
+    def packed(self, results: Sequence[Any]) -> Any:
+        """As the trace returns them."""
+        return self._type.pack_output(results)
 
 
 def captures_like(twin: Any, trace: Any, captures: Sequence[Any]) -> list[Any]:
@@ -332,6 +343,10 @@ def captures_like(twin: Any, trace: Any, captures: Sequence[Any]) -> list[Any]:
     if len(fixed) + len(drawn) != len(twin.graph.inputs) - argument_count(twin):
         return list(twin.captured_inputs)
     return [*fixed, *drawn]
+
+
+def inputs_for(trace: Any, *args: Any) -> list[Any]:
+    return list(trace.function_type.unpack_inputs(trace.function_type.bind(*args)))
 
 
 def argument_count(trace: Any) -> int:

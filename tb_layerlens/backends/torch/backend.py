@@ -46,7 +46,7 @@ class Fit:
         logs = {}
         for index, data in enumerate(args[0]):
             step = functools.partial(self._observer.run, lambda one: train([one]), data)
-            logs = session.run(step, may_log=index == 0)
+            logs = session.run(step, is_first=index == 0)
         return logs
 
     def validate(self, session: Session, test: Any, args: Any) -> Any:

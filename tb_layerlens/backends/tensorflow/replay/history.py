@@ -1,9 +1,10 @@
 """What it takes to run recent steps again: the variables once, and the batches since."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -44,12 +45,22 @@ class _Variables:
     small_bytes: int
 
 
+class _Kept(NamedTuple):
+    call: Invocation
+    settings: State
+    """The variables that Python may have set before it, such as the rate."""
+    steps: int = 1
+    call_at: Callable[[int], Invocation] | None = None
+    """For an execution of several steps like `call`, the one that each amounts to."""
+
+
 class TracedHistory:
     """The `History` of a traced step. `observe` runs one call again: logged, and thoroughly."""
 
     def __init__(self, observe: Callable[[Invocation, bool, bool], ObservedStep]) -> None:
         self.is_new_epoch = self.is_short_of_memory = self._has_seen_a_step = False
-        self._observe = observe
+        self.steps_per_execution = 1
+        self._observe, self._largest_batch = observe, 0
         self._variables: dict[Trace, _Variables | str] = {}
         self.give_up("the watch is off")
 
@@ -60,20 +71,34 @@ class TracedHistory:
         self.obstacle, self.is_full, self.steps, self._bytes = obstacle, False, 0, 0
         self._checkpoint: State = []
         self._is_on_device = False
-        self._calls: list[tuple[Invocation, State]] = []
-        """Each with the variables that Python may have set before it, such as the rate."""
+        self._calls: list[_Kept] = []
         self._saved: set[Trace] = set()
 
     @property
     def holds_device_memory(self) -> bool:
-        return self._is_on_device or any(_is_on_a_device(call) for call, _ in self._calls[:-1])
+        kept = (one.call_at or _is_on_a_device(one.call) for one in self._calls[:-1])
+        return self._is_on_device or (ARRAYS.has_devices and any(kept))
 
     def make_room(self) -> None:
         """From now on it keeps no batch that lies on a device."""
         self.is_short_of_memory = True
         self.give_up(_NO_MEMORY)
 
-    def add(self, call: Invocation) -> None:
+    def add_execution(self, call: Invocation) -> bool:
+        """Before steps like `call` run in one loop. Gives whether that is to keep its batches."""
+        # A loop that runs out of memory cannot be run again, so there must be room to spare.
+        if ARRAYS.has_devices and (
+            self.is_short_of_memory or not replay_limits.has_spare_room(ARRAYS.memory())
+        ):
+            self.give_up(self.obstacle or "the device had no room to keep the batches")
+        self.add(call, self.steps_per_execution)
+        return not self.obstacle
+
+    def end_execution(self, steps: int, call_at: Callable[[int], Invocation]) -> None:
+        self._calls[-1] = self._calls[-1]._replace(steps=steps, call_at=call_at)
+        self.steps += steps - 1
+
+    def add(self, call: Invocation, batches: int = 1) -> None:
         """Call it before the step runs."""
         if self.obstacle:
             return None
@@ -85,6 +110,8 @@ class TracedHistory:
         if isinstance(variables, str):
             return self.give_up(variables)
         size = variables.batch_bytes or sum(map(private.size_in_bytes, call.inputs))
+        self._largest_batch = max(self._largest_batch, size)
+        size = size if batches == 1 else batches * self._largest_batch
         if obstacle := replay_limits.batch_obstacle(size, variables.state_bytes):
             return self.give_up(obstacle)
         if call.trace not in self._saved:
@@ -99,14 +126,17 @@ class TracedHistory:
         patched = variables.settings
         if self.is_new_epoch and self._calls:
             patched, self._bytes = variables.small, self._bytes + variables.small_bytes
-        self._calls.append((call, [(one, one.read()) for one in patched]))
+        self._calls.append(_Kept(call, [(one, one.read()) for one in patched]))
         self.is_new_epoch, self.steps, self._bytes = False, self.steps + 1, self._bytes + size
+        if batches == 1 and self.steps_per_execution > 1:
+            execution = self.steps_per_execution * self._largest_batch
+            size = replay_limits.next_bytes(size, execution, variables.state_bytes)
         self.is_full = replay_limits.is_full(self._bytes, size)
         return None
 
     def state_before(self, call: Invocation) -> State | None:
         """What undoes a call that is about to run. None if that would break the cap."""
-        if len(self._calls) == 1 and self._calls[0][0] is call and not self._is_on_device:
+        if len(self._calls) == 1 and self._calls[0].call is call and not self._is_on_device:
             return self._checkpoint
         handles = state.handles_among([*call.inputs, *call.captures])
         kept = sum(private.size_in_bytes(value) for _, value in self._checkpoint)
@@ -116,16 +146,18 @@ class TracedHistory:
 
     def setting(self, resource: Any) -> Any:
         """What a variable held before the latest step, if that was kept."""
-        settings = self._calls[-1][1] if self._calls else ()
+        settings = self._calls[-1].settings if self._calls else ()
         return next((value for handle, value in settings if handle.resource is resource), None)
 
     def replay(self, log_from: int, thoroughly: bool = False) -> Steps:
         now = state.save(handle for handle, _ in self._checkpoint)
         try:
             state.restore(self._checkpoint)
-            for index, (call, settings) in enumerate(self._calls):
+            indexes = itertools.count()
+            for call, settings, steps, call_at in self._calls:
                 state.restore(settings)
-                yield self._observe(call, index >= log_from, thoroughly)
+                for own in map(call_at, range(steps)) if call_at else [call]:
+                    yield self._observe(own, next(indexes) >= log_from, thoroughly)
         finally:
             state.restore(now)
 

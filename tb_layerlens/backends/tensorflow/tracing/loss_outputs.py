@@ -16,17 +16,28 @@ class WithLosses:
     """It runs on the steps that are not logged. `losses` has the terms of each."""
 
     def __init__(self, trace: Any, losses: Sequence[Sequence[Term]], trained: frozenset[int]):
-        self.trained = trained
+        self.trained, self.count = trained, len(losses)
         self._sizes = list(map(len, losses))
         terms, suffix = [term for own in losses for term in own], f"_{secrets.token_hex(4)}"
         definitions = _giving_out(trace.name, terms, suffix)
-        self._function = private.WithMoreOutputs(trace, definitions, suffix, len(terms))
+        self._function = private.WithMoreOutputs(trace, definitions, suffix)
+        self.packed = self._function.packed
+        self.result_types, loss_types = self._split(self._function.types)
+        self.loss_types = [own[0] for own in loss_types]
 
     def __call__(self, inputs: list[Any]) -> tuple[Any, list[list[Any]]]:
         """The result, and the terms of each loss."""
-        result, terms = self._function(inputs)
-        rest = iter(terms)
-        return result, [list(islice(rest, size)) for size in self._sizes]
+        results, losses = self._split(self._function(inputs))
+        return self.packed(results), losses
+
+    def in_graph(self, inputs: list[Any]) -> tuple[list[Any], list[list[Any]]]:
+        """The same within another trace, where the result is not yet `packed`."""
+        return self._split(self._function.in_graph(inputs))
+
+    def _split(self, outputs: list[Any]) -> tuple[list[Any], list[list[Any]]]:
+        rest = iter(outputs)
+        results = list(islice(rest, self._function.results))
+        return results, [list(islice(rest, size)) for size in self._sizes]
 
 
 def _giving_out(name: Any, terms: Sequence[Term], suffix: str) -> list[Any]:
