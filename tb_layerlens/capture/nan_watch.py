@@ -11,7 +11,7 @@ from tb_layerlens.capture.observed import Input, ObservedStep
 from tb_layerlens.capture.recent_steps import RecentSteps
 from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.failures import cause_of
-from tb_layerlens.findings.origins import BadInput, Faults, Locator
+from tb_layerlens.findings.origins import BadInput, Faults, Locator, unseen_sums
 from tb_layerlens.records import format, names, origin
 from tb_layerlens.records.measurement import HIDDEN_PASS, Flag, Stats
 from tb_layerlens.records.names import Key
@@ -101,10 +101,8 @@ class NanWatch:
     def _unless_added_before(self, found: Origin, seen_from: int) -> Origin:
         """An update is to blame only if all the gradients in it were seen to be finite."""
         first = max(found.first_step - self._added_steps, 0)
-        if found.stage != origin.UPDATE or first >= seen_from:
-            return found
-        why = "the optimizer had added up gradients that were not seen"
-        return Origin(origin.UNKNOWN, first, found.last_step, found.value, why_unknown=why)
+        is_certain = found.stage != origin.UPDATE or first >= seen_from
+        return found if is_certain else unseen_sums(first, found)
 
     def _investigate(
         self, first: int, stop: int, observed: ObservedStep, record: StepRecord | None

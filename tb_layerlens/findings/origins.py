@@ -42,6 +42,12 @@ class Faults:
     """Whether other workers have their own parts of the batch."""
 
 
+def unseen_sums(first: int, update: Origin) -> Origin:
+    """In place of an update that held the gradients of all steps from `first` on."""
+    why = "the optimizer had added up gradients that were not seen"
+    return Origin(origin.UNKNOWN, first, update.last_step, update.value, why_unknown=why)
+
+
 class Locator:
     """The search through one step. Without a graph, it names the first spoilt tensor."""
 

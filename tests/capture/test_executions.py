@@ -10,7 +10,7 @@ import tb_layerlens as ll
 from tb_layerlens.backends.tensorflow.executions import Execution
 from tb_layerlens.capture import replay_limits
 from tb_layerlens.capture.device import placement
-from tests.conformance.oracle import BATCH, assert_same_weights, fresh, lens, normal
+from tests.conformance.oracle import BATCH, assert_same_weights, fresh, lens, mlp, normal
 from tests.conformance.test_executions import case_of, losses_by_hand, one_by_one
 
 pytestmark = pytest.mark.slow
@@ -92,6 +92,17 @@ def test_a_loop_that_a_device_refuses(tmp_path, monkeypatch, refused):
     if not refused:
         wanted = [*wanted[:4], np.mean(wanted[4:8]), np.mean(wanted[8:])]
     np.testing.assert_allclose(ll.read(tmp_path).curve("loss")[1], wanted, 1e-4)
+
+
+def test_noise_in_a_validation_is_not_repeated(tmp_path):
+    class Noisy(layers.Layer):
+        def call(self, x, training=False):
+            return x if training else x + tf.random.normal(tf.shape(x))
+
+    case = case_of(8, 2, make=lambda: keras.Sequential([mlp(), Noisy()]))
+    case.fit = {"validation_data": (case.x, case.y)}
+    logged, plain = case.train(lens(tmp_path)), case.train()
+    assert logged.history.history == plain.history.history
 
 
 def test_a_full_device_keeps_no_batches(tmp_path, monkeypatch):

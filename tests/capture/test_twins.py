@@ -10,7 +10,7 @@ from keras import layers
 
 import tb_layerlens as ll
 from tb_layerlens.backends.tensorflow.tracing.fingerprints import Fingerprint
-from tests.conformance.oracle import Case, assert_same_weights, mlp
+from tests.conformance.oracle import BATCH, Case, assert_same_weights, assert_stats, lens, mlp
 
 
 @pytest.mark.parametrize("module", [np.random, random], ids=["numpy", "python"])
@@ -29,6 +29,23 @@ def test_a_seed_drawn_while_tracing(tmp_path, module):
     assert_same_weights(logged, train())
     with pytest.raises(ll.LayerLensError, match="a random number"):
         train(ll.LayerLens(tmp_path, strict=True))
+
+
+@pytest.mark.slow
+def test_a_layer_that_jax_has_traced(tmp_path):
+    """Its module differs by where it was traced from."""
+    jnp = pytest.importorskip("jax.numpy")
+
+    def make():
+        def call(params, inputs):
+            return jnp.tanh(inputs @ params["w"])
+
+        own = layers.JaxLayer(call, params={"w": np.eye(4, dtype="float32")}, name="own")
+        return keras.Sequential([keras.Input((4,)), own, layers.Dense(2, name="out")])
+
+    case = Case(make)
+    assert_same_weights(case.train(lens(tmp_path)).get_weights(), case.train().get_weights())
+    assert_stats(ll.read(tmp_path), "own", "activation", 0, np.tanh(case.x[:BATCH]))
 
 
 def test_fingerprints_see_into_loops_branches_and_inner_functions():

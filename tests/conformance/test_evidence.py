@@ -94,8 +94,10 @@ def test_the_last_facts_have_every_logged_batch_but_no_ignored_label(tmp_path):
 
 
 @both_modes
-def test_validation(tmp_path, eager):
-    case = Case(compile={"run_eagerly": eager}, fit={"validation_data": (X * 5, Y)})
+@pytest.mark.parametrize("at_once", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_validation(tmp_path, eager, at_once):
+    options = {"run_eagerly": eager, "steps_per_execution": at_once}
+    case = Case(compile=options, fit={"validation_data": (X * 5, Y)})
     plain, logged = case.train(), case.train(lens(tmp_path))
     assert_same_weights(logged.get_weights(), plain.get_weights(), ROUNDING)
     for name, values in plain.history.history.items():

@@ -204,6 +204,16 @@ def test_added_up_gradients_that_cannot_be_replayed_leave_a_range(tmp_path, monk
     assert (origin.stage, origin.first_step, origin.last_step) == ("unknown", 12, 15)
 
 
+@pytest.mark.parametrize("every", [2, 5], ids=["in the weights", "in the update"])
+@pytest.mark.slow
+def test_so_do_they_without_the_watch(tmp_path, every):
+    options = {"optimizer": accumulating, "options": {"every": every, "trace_nan": False}}
+    origin_of(tmp_path, trapped(backward_trap), **options)
+    finding = ll.diagnose(tmp_path)[0]
+    assert (finding.layer, finding.last_step) == (None, 15)
+    assert finding.step <= STEP
+
+
 def test_in_the_update_of_added_up_gradients(tmp_path):
     def optimizer():
         def rate():

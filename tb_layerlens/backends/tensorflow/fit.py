@@ -13,6 +13,7 @@ from tb_layerlens.backends.tensorflow.arrays import read
 from tb_layerlens.backends.tensorflow.executions import Execution
 from tb_layerlens.backends.tensorflow.observer import names_of, recorder_for
 from tb_layerlens.backends.tensorflow.tracing.sightings import DIALECT
+from tb_layerlens.backends.tensorflow.tracing.traces import Trace
 from tb_layerlens.capture.observed import Batch
 from tb_layerlens.capture.session import Session
 from tb_layerlens.capture.validating import Validations
@@ -60,27 +61,52 @@ class Fit:
         if one_step is None:
             step = functools.partial(self._step, train, iterator, count > 1)
             return session.run(step, count=count, out_of_data=self.out_of_data)
-        logs = None
-        for index in range(count):
+
+        def run(data: Any, is_first: bool) -> Any:
+            self._observer.arguments = (data,), {}
+            step = functools.partial(self._step, one_step, data, False)
+            return session.run(step, is_first=is_first, out_of_data=self.out_of_data)
+
+        return self._one_by_one(run, iterator)
+
+    def validate(self, session: Session, test: Any, args: Any) -> Any:
+        (iterator,), whole, one_step = args, functools.partial(test, *args), None
+        if not self._validations.is_due(session.step):
+            return whole()
+        is_loop = self._steps_per_execution > 1
+        if (is_loop or self._draws_batches) and hasattr(iterator, "element_spec"):
+            with self._failures.guard("look at the validation"):
+                one_step = self._one_test_function(test, iterator)
+        if one_step is None:  # Keras' loop over several batches hides the layers.
+            return whole() if is_loop else self._validations.run(whole, session, self._failures)
+
+        def run(data: Any, is_first: bool) -> Any:
+            step = functools.partial(one_step, data)
+            return self._validations.run(step, session, self._failures) if is_first else step()
+
+        return self._one_by_one(run, iterator)
+
+    def _one_by_one(self, run: Callable[[Any, bool], Any], iterator: Any) -> Any:
+        """Runs the steps of one execution, and tells `run` which is the first."""
+        logs, draws = None, keras_private.hands_out_batches(self._model)
+        for index in range(self._steps_per_execution):
             try:
-                data = next(iterator) if keras_private.hands_out_batches(self._model) else iterator
-                self._observer.arguments = (data,), {}
-                step = functools.partial(self._step, one_step, data, False)
-                logs = session.run(step, is_first=index == 0, out_of_data=self.out_of_data)
+                logs = run(next(iterator) if draws else iterator, index == 0)
             except self.out_of_data:
                 if index == 0:
                     raise
                 break
         return logs
 
-    def validate(self, session: Session, test: Any, args: Any) -> Any:
-        """Keras' loop over several batches hides the layers, so then nothing is looked at."""
-        (iterator,), step = args, functools.partial(test, *args)
-        if self._steps_per_execution > 1 or not self._validations.is_due(session.step):
-            return step()
-        if self._draws_batches and hasattr(iterator, "element_spec"):
-            step = functools.partial(self._one_step_function(test, iterator), next(iterator))
-        return self._validations.run(step, session, self._failures)
+    def _one_test_function(self, test: Any, iterator: Any) -> Any:
+        """None if it would repeat the noise of Keras' loop, which runs the other batches."""
+        if not keras_private.hands_out_batches(self._model):
+            return None
+        one_step: Any = self._one_step_function(test, iterator)
+        if self._steps_per_execution == 1 or not hasattr(one_step, "get_concrete_function"):
+            return one_step
+        trace = Trace.of(one_step, one_step.get_concrete_function())
+        return one_step if trace and not trace.is_noisy else None
 
     def _execution(self, train: Any, iterator: Any) -> Execution | None:
         """None where Keras' own loop must run, of which only the mean loss shows."""

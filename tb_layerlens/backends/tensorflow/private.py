@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
-from tensorflow.python import pywrap_tfe
+from tensorflow.python import _pywrap_mlir, pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.distribute import collective_all_reduce_strategy, mirrored_run
 from tensorflow.python.eager import context, execute, record
@@ -297,6 +297,14 @@ def captures_of(trace: Any) -> list[Any]:
 def definition_of(name: str | bytes) -> Any:
     """The `FunctionDef` of a traced function, or of one that it calls."""
     return context.context().get_function_def(name)
+
+
+def without_source_lines(module: bytes) -> str | bytes:
+    """A StableHLO module, as JAX makes it for TensorFlow. It tells from where it was traced."""
+    try:
+        return str(_pywrap_mlir.ExperimentalRunPassPipeline(module, b"strip-debuginfo", False))
+    except tf.errors.OpError:  # Such as a dialect that only XLA knows.
+        return module
 
 
 class WithMoreOutputs:

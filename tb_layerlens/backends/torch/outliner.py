@@ -102,7 +102,9 @@ class TorchSlots(DenseSlots):
 
 
 class TorchOutliner(Outliner):
-    why_untaped = Absence("no_tape", "no gradient: no trained weight comes before it")
+    why_untaped = Absence(
+        "no_tape", "no gradient: no trained weight comes before it, or autograd was off"
+    )
 
     def _gradient(self, seen: SeenTensor, losses: Sequence[SeenLoss]) -> Tensor | Absence:
         found = super()._gradient(seen, losses)

@@ -105,7 +105,10 @@ class Fingerprint:
         if op in _NAME_OPS:
             inputs, attrs = inputs[:1], {}
         wanted = (key for key in sorted(attrs) if key[0] != "_" and key not in _DIFFER_BY_TRACE)
-        number = hash((op, node.device, *inputs, *(self._setting(attrs[key]) for key in wanted)))
+        settings = {key: self._setting(attrs[key]) for key in wanted}
+        if op == "XlaCallModule":
+            settings["module"] = private.without_source_lines(attrs["module"].s)
+        number = hash((op, node.device, *inputs, *settings.values()))
         if private.is_stateful(op):
             number = hash((number, *(self._versions.get(one, 0) for one in inputs)))
             if not op.startswith(_READS):
