@@ -94,6 +94,24 @@ def test_a_loop_that_a_device_refuses(tmp_path, monkeypatch, refused):
     np.testing.assert_allclose(ll.read(tmp_path).curve("loss")[1], wanted, 1e-4)
 
 
+def test_an_error_within_an_execution_still_says_where_it_was_made(tmp_path):
+    class Checking(layers.Layer):
+        def call(self, x):
+            return tf.debugging.check_numerics(x, "planted")
+
+    case = case_of(12, 4, make=lambda: keras.Sequential([mlp(), Checking()]))
+    case.x[9 * BATCH] = np.nan
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"test_executions.py.*in call"):
+        case.train(lens(tmp_path, every=100))
+
+
+def test_a_further_fit_with_other_batches(tmp_path):
+    case, callback = case_of(12, 4), lens(tmp_path, every=100)
+    model = case.train(callback)
+    model.fit(case.x, case.y, BATCH // 2, shuffle=False, verbose=0, callbacks=[callback])
+    assert ll.read(tmp_path).curve("loss")[0].tolist() == list(range(36))
+
+
 def test_noise_in_a_validation_is_not_repeated(tmp_path):
     class Noisy(layers.Layer):
         def call(self, x, training=False):

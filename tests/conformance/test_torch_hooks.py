@@ -11,7 +11,7 @@ from tb_layerlens.capture.device import placement, reducing
 from tb_layerlens.records.measurement import Flag
 from tests.conformance import test_models, test_nan_watch, test_training
 from tests.conformance.autodiff import BACKEND
-from tests.conformance.oracle import Case, WeightHistory, assert_stats, lens, mlp, normal
+from tests.conformance.oracle import Case, WeightHistory, assert_stats, lens, mlp, normal, why
 from tests.conformance.test_device_path import ARRAYS, out_of_memory
 
 pytestmark = pytest.mark.skipif(BACKEND != "torch", reason="It is about PyTorch.")
@@ -44,6 +44,21 @@ def test_a_logged_step_takes_little_more_memory_than_a_plain_one(tmp_path, monke
         peaks.append(peak.bytes)
     assert 8 * x.nbytes < peaks[0] < peaks[1] < 1.15 * peaks[0]
     assert ll.read(tmp_path).stats("re_lu", "activation_gradient", 0).std
+
+
+def test_a_reentrant_checkpoint_says_why_it_has_no_gradient(tmp_path):
+    from torch.utils.checkpoint import checkpoint
+
+    class Saving(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = layers.Dense(4), layers.Dense(2, name="second")
+
+        def call(self, x):
+            return checkpoint(self.second, self.first(x), use_reentrant=True)
+
+    Case(Saving).train(lens(tmp_path))
+    assert "autograd was off" in why(ll.read(tmp_path), "second", "activation_gradient")
 
 
 @pytest.fixture

@@ -98,6 +98,21 @@ def test_a_model_saved_mid_run_carries_nothing_of_ours(tmp_path):
     assert vars(model).keys() == vars(unwatched).keys()
 
 
+@pytest.mark.parametrize("at_once", [1, 2])
+@pytest.mark.slow
+def test_of_two_callbacks_the_first_logs_everything(tmp_path, at_once):
+    case = Case(compile={"steps_per_execution": at_once}, drift=1e-6 + ROUNDING, rtol=1e-4)
+    with pytest.warns(ll.LayerLensWarning, match="another LayerLens callback follows"):
+        logged = case.train(lens(tmp_path / "first"), ll.LayerLens(tmp_path / "second", every=2))
+    assert_same_weights(logged.get_weights(), case.train().get_weights(), ROUNDING)
+    history = WeightHistory()
+    case.check_step(ll.read(tmp_path / "first"), 2, Case().train(history), *history.weights[2:4])
+    if BACKEND == "torch" or (BACKEND, at_once) == ("tensorflow", 1):
+        assert_stats(ll.read(tmp_path / "second"), "out/bias", "weight", 2, history.weights[2][3])
+    else:
+        assert not (tmp_path / "second").exists()
+
+
 def test_several_steps_in_one_execution(tmp_path):
     def train(count, *callbacks):
         model = Case(compile={"steps_per_execution": count}).model()

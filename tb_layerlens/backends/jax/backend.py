@@ -29,6 +29,7 @@ class Fit:
     """Keras' train function takes the state and an iterator, and gives the logs and a new state."""
 
     out_of_data: tuple[type[BaseException], ...] = (StopIteration,)
+    may_go_around = False
 
     def __init__(self, model: Any, options: Options, failures: Failures) -> None:
         def state(*more: Any) -> list[Any]:

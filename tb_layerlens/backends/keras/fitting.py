@@ -1,6 +1,7 @@
 """One call of `model.fit`, followed on any of Keras' back ends."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ from tb_layerlens.backends.keras import private
 from tb_layerlens.capture.continuity import Conditions
 from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.capture.session import Session
+from tb_layerlens.errors import LayerLensError, LayerLensWarning
 from tb_layerlens.failures import Failures
 from tb_layerlens.options import Options
 from tb_layerlens.records import curves
@@ -17,6 +19,10 @@ from tb_layerlens.records.start import Start
 
 _PHASES = ("train_batch", "epoch", "test", "test_batch")
 _EVENTS = (*(f"on_{p}_{edge}" for p in _PHASES for edge in ("begin", "end")), "on_train_end")
+_SECOND = (
+    "LayerLens could not see the layers: another LayerLens callback follows this fit already. "
+    "This one logs only weights, updates and the loss."
+)
 
 
 class Fit(Protocol):
@@ -24,6 +30,8 @@ class Fit(Protocol):
 
     recorder: Recorder
     out_of_data: tuple[type[BaseException], ...]
+    may_go_around: bool
+    """Whether it can call a train function for which another LayerLens stands in."""
 
     def begin(self, options: Options) -> None:
         """Raises if this `fit` cannot be followed."""
@@ -56,8 +64,14 @@ class Fitting:
         self._epoch = self._batch = 0
         self._has_ended = False
         self._test: Any = None
+        self._inner = _fitting_on(callbacks)
+        self._outer: Fitting | None = None
+        """Those of other LayerLens callbacks. Only the innermost, the first, sees the layers."""
         model.make_train_function()  # `fit` has, but a loop around `train_on_batch` has not.
         self._open()
+        if self._inner:
+            self._inner._outer = self
+            warnings.warn(_SECOND, LayerLensWarning, stacklevel=2)
         self._hooked = [name for name in _EVENTS if callbacks and name not in vars(callbacks)]
         for name in self._hooked:
             setattr(callbacks, name, functools.partial(self._event, name, getattr(callbacks, name)))
@@ -90,7 +104,7 @@ class Fitting:
 
     def begin_batch(self, batch: int) -> None:
         self._batch = batch
-        if "on_train_batch_begin" not in self._hooked:
+        if "on_train_batch_begin" not in self._hooked and not self._inner:
             self._stand_in()
 
     def end(self, *, has_failed: bool = False) -> None:
@@ -112,6 +126,8 @@ class Fitting:
         if not (fit and is_same and options.for_logs() == fit.recorder.options):
             fit = backend_for(model).Fit(model, options.for_logs(), self._failures)
         assert fit
+        if self._inner and not fit.may_go_around:
+            raise LayerLensError("another LayerLens callback follows this fit already")
         fit.begin(options)
         self._fit = fit
         optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
@@ -148,6 +164,8 @@ class Fitting:
                 self._open()
         self._called = current
         private.set_function(self._model, "train_function", self._execute)
+        if self._outer:
+            self._outer._stand_in()
 
     def _put_back(self) -> None:
         if self._model.train_function == self._execute:
@@ -177,6 +195,15 @@ class Fitting:
     def _stop_if_asked(self) -> None:
         if self.session.teller.should_stop:
             self._model.stop_training = True
+
+
+def _fitting_on(callbacks: Any) -> "Fitting | None":
+    """The last one that follows this list of callbacks."""
+    hook = vars(callbacks).get("on_train_batch_begin") if callbacks else None
+    fitting = getattr(getattr(hook, "func", None), "__self__", None)
+    while isinstance(fitting, Fitting) and fitting._outer:
+        fitting = fitting._outer
+    return fitting if isinstance(fitting, Fitting) else None
 
 
 def _own(function: Any) -> Any:

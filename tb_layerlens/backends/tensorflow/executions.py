@@ -27,11 +27,11 @@ class Execution:
     """`call` is one of the function for a single step, which takes a batch of this `spec`."""
 
     def __init__(self, call: Invocation, spec: Any, optimizers: Sequence[Any]) -> None:
-        self._call, self._spec = call, spec
+        self.call, self._spec = call, spec
         self._scaler = scaler_variables(optimizers)
         self._types = [one.dtype for one in _flat(spec)]
         self._function = tf.function(self._steps, autograph=False)
-        self._tried: set[bool] = set()
+        self._traces: dict[bool, Any] = {}
 
     @staticmethod
     def can_repeat(call: Invocation) -> bool:
@@ -47,16 +47,16 @@ class Execution:
 
     def try_out(self, iterator: Any, keeps: bool) -> None:
         """It runs no step. So if a device refuses the loop, Keras' own can still take over."""
-        if keeps not in self._tried:
+        if keeps not in self._traces:
             with hooks.Listening(None):
-                self._function(iterator, tf.constant(0), keeps)
-            self._tried.add(keeps)
+                trace = self._function.get_concrete_function(iterator, tf.constant(0), keeps)
+            self._run(trace, iterator, 0, keeps)
+            self._traces[keeps] = trace
 
     def run(self, iterator: Any, count: int, keeps: bool) -> Ran:
-        """Fewer steps run if the data ends."""
-        with hooks.Listening(None):
-            ran, logs, numbers, lists = self._function(iterator, tf.constant(count), keeps)
-        steps, with_losses = int(ran), self._call.trace.with_losses
+        """Call it after `try_out`. Fewer steps run if the data ends."""
+        ran, logs, numbers, lists = self._run(self._traces[keeps], iterator, count, keeps)
+        steps, with_losses = int(ran), self.call.trace.with_losses
         return Ran(
             with_losses.packed(logs) if steps else None,
             steps,
@@ -65,8 +65,12 @@ class Execution:
             functools.partial(self._call_at, lists) if keeps else None,
         )
 
+    def _run(self, trace: Any, iterator: Any, count: int, keeps: bool) -> Any:
+        inputs = private.inputs_for(trace, iterator, tf.constant(count), keeps)
+        return self.call.trace.with_losses.run_graph(trace, inputs)
+
     def _steps(self, iterator: Any, count: Any, keeps: bool) -> tuple[Any, Any, Any, Any]:
-        with_losses = self._call.trace.with_losses
+        with_losses = self.call.trace.with_losses
 
         def drawn(at: Any) -> Any:
             nothing = functools.partial(tf.experimental.Optional.empty, self._spec)
@@ -74,7 +78,7 @@ class Execution:
 
         def step(at: Any, batch: Any, _: Any, numbers: Any, lists: Any) -> tuple[Any, ...]:
             data = batch.get_value()
-            logs, losses = with_losses.in_graph([*self._inputs(data), *self._call.captures])
+            logs, losses = with_losses.in_graph([*self._inputs(data), *self.call.captures])
             values = *map(_total, losses), *map(arrays.read, self._scaler)
             numbers = [own.write(at, one) for own, one in zip(numbers, values, strict=True)]
             lists = [own.write(at, one) for own, one in zip(lists, _flat(data), strict=False)]
@@ -91,14 +95,14 @@ class Execution:
         return ran, logs, [one.stack() for one in numbers], [one.flow for one in lists]
 
     def _inputs(self, data: Any) -> list[Any]:
-        return private.inputs_for(self._call.trace.concrete, data)
+        return private.inputs_for(self.call.trace.concrete, data)
 
     def _call_at(self, lists: Sequence[Any], at: int) -> Invocation:
         item = functools.partial(tf.raw_ops.TensorListGetItem, index=at, element_shape=-1)
         pairs = zip(lists, self._types, strict=True)
         parts = [item(input_handle=own, element_dtype=dtype) for own, dtype in pairs]
         data = tf.nest.pack_sequence_as(self._spec, parts, expand_composites=True)
-        return self._call._replace(args=(data,), inputs=self._inputs(data))
+        return self.call._replace(args=(data,), inputs=self._inputs(data))
 
 
 def _flat(nest: Any) -> list[Any]:

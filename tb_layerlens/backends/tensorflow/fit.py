@@ -14,6 +14,7 @@ from tb_layerlens.backends.tensorflow.executions import Execution
 from tb_layerlens.backends.tensorflow.observer import names_of, recorder_for
 from tb_layerlens.backends.tensorflow.tracing.sightings import DIALECT
 from tb_layerlens.backends.tensorflow.tracing.traces import Trace
+from tb_layerlens.backends.tensorflow.tracing.twins import Invocation
 from tb_layerlens.capture.observed import Batch
 from tb_layerlens.capture.session import Session
 from tb_layerlens.capture.validating import Validations
@@ -39,6 +40,7 @@ class Fit:
             not is_traced or keras_private.loops_within_the_graph(model)
         )
         self._sees_loss = False
+        self.may_go_around = self._steps_per_execution == 1 and not self._draws_batches
         self._observer.expect_executions(self._steps_per_execution)
         self._executions: dict[object, Execution | None] = {}
 
@@ -50,14 +52,20 @@ class Fit:
 
     def execute(self, session: Session, train: Any, args: Any, steps_left: int | None) -> Any:
         (iterator,), count, one_step = args, self._steps_per_execution, None
-        # Where the data may run out within an execution, only single steps tell how many there are.
-        is_single = session.is_due or self._observer.draws_noise or (steps_left or 0) < count
+        is_single = session.is_due or self._observer.draws_noise
+        if count > 1 and not is_single and self._may_loop(iterator):
+            call = self._observer.latest_calls.get(self._one_step_function(train, iterator))
+            # Our loop repeats a single step, so one with such batches must have run.
+            if not call:
+                is_single = True
+            elif execution := self._execution(call, iterator):
+                several = functools.partial(self._observer.run_several, execution, iterator)
+                return session.run(several, count=count, out_of_data=self.out_of_data)
+        # Where the data may run out, Keras' loop does not tell how many steps it has run.
+        is_single = is_single or (steps_left or 0) < count
         if (is_single if count > 1 else self._draws_batches) and hasattr(iterator, "element_spec"):
             with self._failures.guard("run the steps of an execution one by one"):
                 one_step = self._one_step_function(train, iterator)
-        if count > 1 and not is_single and (execution := self._execution(train, iterator)):
-            several = functools.partial(self._observer.run_several, execution, iterator)
-            return session.run(several, count=count, out_of_data=self.out_of_data)
         if one_step is None:
             step = functools.partial(self._step, train, iterator, count > 1)
             return session.run(step, count=count, out_of_data=self.out_of_data)
@@ -108,12 +116,13 @@ class Fit:
         trace = Trace.of(one_step, one_step.get_concrete_function())
         return one_step if trace and not trace.is_noisy else None
 
-    def _execution(self, train: Any, iterator: Any) -> Execution | None:
+    def _may_loop(self, iterator: Any) -> bool:
+        """Not under a distribution strategy, whose iterators are of another class."""
+        is_plain = isinstance(iterator, tf.data.Iterator)
+        return is_plain and keras_private.hands_out_batches(self._model)
+
+    def _execution(self, call: Invocation, iterator: Any) -> Execution | None:
         """None where Keras' own loop must run, of which only the mean loss shows."""
-        call, model = self._observer.latest_call, self._model
-        is_plain = isinstance(iterator, tf.data.Iterator) and keras_private.hands_out_batches(model)
-        if not (call and is_plain and call.function is self._one_step_function(train, iterator)):
-            return None
         if call.trace not in self._executions:
             self._executions[call.trace] = None
             with self._failures.guard("tell the steps of an execution apart"):

@@ -68,8 +68,8 @@ class TensorFlowObserver:
         self.loss_totals: Sequence[Sequence[Any]] = ()
         """Both are of the step that is running, and as `read_losses` takes them."""
         self.draws_noise = False
-        self.latest_call: Invocation | None = None
-        """Without its arguments, and only if executions are expected."""
+        self.latest_calls: dict[Any, Invocation] = {}
+        """Of each function, without the arguments, and only if executions are expected."""
         # The model's, until a step shows which ones really train.
         self.optimizers: Sequence[Any] = [getattr(settings.names.model, "optimizer", None)]
         self._settings, self._is_traced, self._name_batch = settings, is_traced, name_batch
@@ -193,9 +193,8 @@ class TensorFlowObserver:
         self._traced_history.steps_per_execution = steps
 
     def run_several(self, execution: Execution, iterator: Any) -> Any:
-        """Unlogged steps like the `latest_call`, as many as expected or as there are batches."""
-        history, call, keeps = self._traced_history, self.latest_call, False
-        assert call
+        """Unlogged steps, as many as expected or as there are batches."""
+        history, call, keeps = self._traced_history, execution.call, False
         try:
             if not execution.can_keep_batches:
                 history.give_up("the batches of an execution hold strings, and are gone")
@@ -235,7 +234,7 @@ class TensorFlowObserver:
             if self._is_traced:
                 self.arguments = call.args, call.kwargs
                 if self._traced_history.steps_per_execution > 1:
-                    self.latest_call = call._replace(args=(), inputs=())
+                    self.latest_calls[call.function] = call._replace(args=(), inputs=())
                 self._traced_history.add(call)
             # Only a twin shows which tensors are the losses.
             seeks_losses = is_new and not trace.with_losses and trace.takes_gradients

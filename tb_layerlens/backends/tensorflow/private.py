@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import tensorflow as tf
@@ -326,9 +327,23 @@ class WithMoreOutputs:
         try:
             return list(context.context().call_function(name, inputs, len(self.types)))
         except tf.errors.OpError as error:
-            error._message = error.message.replace(self._suffix, "")
-            with atomic_function.InterpolateRuntimeError(self._original):
-                raise
+            self._raise_with_source(error)
+
+    def run_graph(self, trace: Any, inputs: list[Any]) -> Any:
+        """Runs a trace that calls this function `in_graph`."""
+        own = trace._inference_function
+        try:
+            count = len(trace.function_type.flat_outputs)
+            flat = context.context().call_function(own.name, inputs + trace.captured_inputs, count)
+        except tf.errors.OpError as error:
+            error._message = error.message.replace(own.name.decode(), self._original.name.decode())
+            self._raise_with_source(error)
+        return trace.function_type.pack_output(flat)
+
+    def _raise_with_source(self, error: Any) -> NoReturn:
+        error._message = re.sub(rf"{self._suffix}\d*", "", error.message)  # Inner ones count on.
+        with atomic_function.InterpolateRuntimeError(self._original):
+            raise error
 
     def in_graph(self, inputs: list[Any]) -> list[Any]:
         types = [one.as_datatype_enum for one in self.types]

@@ -27,6 +27,7 @@ class Fit:
     """Keras' train function loops over a list of batches, so it is handed one at a time."""
 
     out_of_data: tuple[type[BaseException], ...] = (StopIteration,)
+    may_go_around = True
 
     def __init__(self, model: Any, options: Options, failures: Failures) -> None:
         names = Names(KerasTree("torch", private.is_model_parallel()), model)

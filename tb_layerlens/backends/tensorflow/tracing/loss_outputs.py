@@ -21,7 +21,7 @@ class WithLosses:
         terms, suffix = [term for own in losses for term in own], f"_{secrets.token_hex(4)}"
         definitions = _giving_out(trace.name, terms, suffix)
         self._function = private.WithMoreOutputs(trace, definitions, suffix)
-        self.packed = self._function.packed
+        self.packed, self.run_graph = self._function.packed, self._function.run_graph
         self.result_types, loss_types = self._split(self._function.types)
         self.loss_types = [own[0] for own in loss_types]
 
