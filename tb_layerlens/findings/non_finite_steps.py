@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tb_layerlens.findings.accumulation import adding_steps, first_added
 from tb_layerlens.findings.arrays import flagged
 from tb_layerlens.findings.origins import Faults, Locator, unseen_sums
 from tb_layerlens.reading.data import RunData
@@ -136,20 +137,10 @@ def origin_in_logs(data: RunData, seen: Scan) -> Origin:
 
 def _unless_added_before(data: RunData, found: Origin) -> Origin:
     """An update is to blame only if all the gradients that were added up for it are logged."""
-    first = _first_added(data, found.first_step) if found.stage == stages.UPDATE else None
-    if first is None or {*range(first, found.first_step)} <= {*data.steps}:
+    if found.stage != stages.UPDATE or not (adding := adding_steps(data)):
         return found
-    return unseen_sums(first, found)
-
-
-def _first_added(data: RunData, step: int) -> int | None:
-    """The first step whose gradient may be in the sums at `step`. None if nothing is added up."""
-    steps = data.steps[: bisect.bisect_left(data.steps, step)]
-    if not (steps and data.names(UPDATE)):
-        return None
-    only_adds = flagged(data.table(UPDATE, ("flags",), steps=steps)["flags"], Flag.ACCUMULATING)
-    applied = (own + 1 for own, adds in zip(steps, only_adds, strict=True) if not adds)
-    return max(applied, default=steps[0]) if only_adds.any() else None
+    first = first_added(data, found.first_step, adding)
+    return found if {*range(first, found.first_step)} <= adding else unseen_sums(first, found)
 
 
 def _is_blind(data: RunData, step: int) -> bool:
@@ -165,8 +156,8 @@ def _range(data: RunData, before: int, step: int, bad: dict[str, dict[str, str]]
     name, value = next(iter(bad[kind].items()))
     # The weights of a step are those that the step before left.
     first = before + 1 if data.names(UPDATE) or kind != WEIGHT else before
-    added = _first_added(data, step)
-    first = first if added is None else min(first, added)
+    if before in (adding := adding_steps(data)):
+        first = first_added(data, before, adding)
     last = step - 1 if kind == WEIGHT else step
     why = (
         f"the logs show step {before} still finite, and then {value} in {spoken(name)} at step "

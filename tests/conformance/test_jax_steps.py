@@ -107,6 +107,17 @@ def test_a_hidden_pass_within_an_execution_has_its_own_loss(tmp_path):
     np.testing.assert_allclose(losses, losses_by_hand(case, one_by_one(case)[1]), 1e-4)
 
 
+def test_keras_own_loop_takes_over_if_ours_cannot_be_traced(tmp_path, monkeypatch):
+    monkeypatch.setattr("tb_layerlens.backends.jax.executions._Numbers", None)
+    case = case_of(12, 4)
+    with pytest.warns(ll.LayerLensWarning, match="not callable"):
+        logged = case.train(ll.LayerLens(tmp_path, every=100))
+    assert_same_weights(logged.get_weights(), case.train().get_weights(), ROUNDING)
+    each = losses_by_hand(case, one_by_one(case)[1])
+    wanted = [*each[:4], np.mean(each[4:8]), np.mean(each[8:])]
+    np.testing.assert_allclose(ll.read(tmp_path).curve("loss")[1], wanted, 1e-4)
+
+
 @both_loss_scales
 def test_hidden_gradients_are_unscaled(tmp_path, optimizer):
     check_weight_gradients(tmp_path, stepping(in_halves), optimizer=optimizer)

@@ -204,14 +204,14 @@ def test_added_up_gradients_that_cannot_be_replayed_leave_a_range(tmp_path, monk
     assert (origin.stage, origin.first_step, origin.last_step) == ("unknown", 12, 15)
 
 
-@pytest.mark.parametrize("every", [2, 5], ids=["in the weights", "in the update"])
+@pytest.mark.parametrize(("every", "first"), [(2, 11), (5, 11), (4, 9)])
 @pytest.mark.slow
-def test_so_do_they_without_the_watch(tmp_path, every):
+def test_so_do_they_without_the_watch(tmp_path, every, first):
+    """The range begins after the last logged step that is known to precede an update."""
     options = {"optimizer": accumulating, "options": {"every": every, "trace_nan": False}}
     origin_of(tmp_path, trapped(backward_trap), **options)
     finding = ll.diagnose(tmp_path)[0]
-    assert (finding.layer, finding.last_step) == (None, 15)
-    assert finding.step <= STEP
+    assert (finding.layer, finding.step, finding.last_step) == (None, first, 15)
 
 
 def test_in_the_update_of_added_up_gradients(tmp_path):

@@ -52,6 +52,10 @@ class Execution:
         self._twin = twin
         self._function = jax.jit(steps, donate_argnums=0, out_shardings=twin.out_shardings)
 
+    def try_out(self, state: Any, stacked: Any) -> None:
+        """Traces it for later calls. If that fails, Keras' own loop can still take over."""
+        self._function.trace(state, stacked)
+
     def __call__(self, state: Any, stacked: Any) -> tuple[Any, Any, _Numbers]:
         found: tuple[Any, Any, _Numbers] = self._function(self._twin.spared(state), stacked)
         return found

@@ -54,7 +54,7 @@ class JaxObserver(DenseObserver):
         self._is_held = False
         self._latest: Any = None
         self._twins: dict[object, Twin] = {}
-        self._executions: dict[object, Execution] = {}
+        self._executions: dict[object, Execution | None] = {}
         self._failed: dict[object, tuple[Exception, int]] = {}
 
     def hold(self, state: Any) -> None:
@@ -110,11 +110,15 @@ class JaxObserver(DenseObserver):
 
     def _execution(self, state: Any, stacked: Any) -> Execution | None:
         if (key := _kind_of(stacked)) not in self._executions:
-            twin = self._twin(state, batch_at(stacked, 0), logged=False, thoroughly=False)
-            if isinstance(twin, Exception):
-                return None
-            model = self.settings.names.model
-            self._executions[key] = Execution(twin, model, self.optimizers, self._value_in)
+            self._executions[key], model = None, self.settings.names.model
+            try:
+                twin = self._twin(state, batch_at(stacked, 0), logged=False, thoroughly=False)
+                if isinstance(twin, Twin):
+                    execution = Execution(twin, model, self.optimizers, self._value_in)
+                    execution.try_out(state, stacked)
+                    self._executions[key] = execution
+            except Exception as error:
+                self._report(error)
         return self._executions[key]
 
     def _run_again(

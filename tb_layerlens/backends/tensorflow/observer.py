@@ -91,7 +91,7 @@ class TensorFlowObserver:
         self._before: ValuesBefore | None = None
         self._trained: frozenset[int] = frozenset()
         self._unseen: Absence | None = None
-        self._several: ObservedStep | None = None
+        self._several: Callable[[], ObservedStep] | None = None
         self._eager_ops = EagerOps()
 
     def begin(self, logged: bool, snapshot: bool = True) -> None:
@@ -126,7 +126,7 @@ class TensorFlowObserver:
         self._scope.close()
         try:
             if self._several:
-                return self._several
+                return self._several()
             batch = functools.partial(self._name_batch, *self.arguments)
             sightings, before = self._sightings, self._before
             if sightings and sightings.failure:
@@ -204,14 +204,13 @@ class TensorFlowObserver:
         except Exception as error:
             self._fail(error)
             history.give_up("LayerLens had failed shortly before")
-        rate = self._rate()
         ran = execution.run(iterator, history.steps_per_execution, keeps)
         parts = [ObservedStep(trained=call.trace.with_losses.trained) for _ in range(ran.steps)]
         if ran.call_at:
             history.end_execution(ran.steps, ran.call_at)
         if not parts:
             raise StopIteration
-        self._several = self._reader.several(parts, ran.losses, ran.scaler, rate)
+        self._several = lambda: self._reader.several(parts, ran.losses, ran.scaler, self._rate())
         return ran.logs
 
     def function_call(self, original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
