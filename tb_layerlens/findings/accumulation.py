@@ -1,6 +1,7 @@
 """What the logs show of an optimizer that adds up gradients before it applies them."""
 
 import bisect
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,19 +11,19 @@ from tb_layerlens.records.measurement import Flag
 from tb_layerlens.records.names import UPDATE, WEIGHT, WEIGHT_GRADIENT
 
 
-def adding_steps(data: RunData) -> set[int]:
-    """The logged steps that applied nothing. All of a step's updates bear the flag."""
+def adding_steps(data: RunData, steps: Sequence[int]) -> set[int]:
+    """Those of these logged steps that applied nothing. All of a step's updates bear the flag."""
     if not (some := data.names(UPDATE)[:1]):
         return set()
-    only_adds = flagged(data.table(UPDATE, ("flags",), some)["flags"], Flag.ACCUMULATING)
-    return {step for step, adds in zip(data.steps, only_adds, strict=True) if adds}
+    only_adds = flagged(data.table(UPDATE, ("flags",), some, steps)["flags"], Flag.ACCUMULATING)
+    return {step for step, adds in zip(steps, only_adds, strict=True) if adds}
 
 
-def first_added(data: RunData, step: int, adding: set[int]) -> int:
+def first_added(data: RunData, step: int) -> int:
     """The earliest step whose gradient may be in the sums at a logged `step`."""
     trained = sorted({*data.names(WEIGHT)} & {*data.names(WEIGHT_GRADIENT)})
     for earlier in reversed(data.steps[: bisect.bisect_left(data.steps, step)]):
         then, now = data.table(WEIGHT, ("norm",), trained, [earlier, step])["norm"].T
-        if earlier not in adding or not np.array_equal(then, now, equal_nan=True):
+        if not (adding_steps(data, [earlier]) and np.array_equal(then, now, equal_nan=True)):
             return earlier + 1
     return data.steps[0]

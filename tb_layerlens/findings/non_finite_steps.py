@@ -137,9 +137,9 @@ def origin_in_logs(data: RunData, seen: Scan) -> Origin:
 
 def _unless_added_before(data: RunData, found: Origin) -> Origin:
     """An update is to blame only if all the gradients that were added up for it are logged."""
-    if found.stage != stages.UPDATE or not (adding := adding_steps(data)):
+    if found.stage != stages.UPDATE or not (adding := adding_steps(data, data.steps)):
         return found
-    first = first_added(data, found.first_step, adding)
+    first = first_added(data, found.first_step)
     return found if {*range(first, found.first_step)} <= adding else unseen_sums(first, found)
 
 
@@ -156,8 +156,8 @@ def _range(data: RunData, before: int, step: int, bad: dict[str, dict[str, str]]
     name, value = next(iter(bad[kind].items()))
     # The weights of a step are those that the step before left.
     first = before + 1 if data.names(UPDATE) or kind != WEIGHT else before
-    if before in (adding := adding_steps(data)):
-        first = first_added(data, before, adding)
+    if adding_steps(data, [before]):
+        first = first_added(data, before)
     last = step - 1 if kind == WEIGHT else step
     why = (
         f"the logs show step {before} still finite, and then {value} in {spoken(name)} at step "

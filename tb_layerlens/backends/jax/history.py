@@ -49,7 +49,7 @@ class JaxHistory(KeptSteps):
             self.keep((data, is_stacked, changed), size, changed_bytes)
             if is_stacked:
                 self.steps += count_of(data) - 1
-            else:
+            elif self._steps_per_execution > 1:
                 execution = size * self._steps_per_execution
                 size = replay_limits.next_bytes(size, execution, self._state_bytes)
                 self.is_full = replay_limits.is_full(self._bytes, size)

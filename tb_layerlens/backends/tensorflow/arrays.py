@@ -128,7 +128,7 @@ def static_shape(tensor: Any) -> Shape:
 
 
 def unscaled(tensor: Any, scale: Any) -> Any:
-    wide = tf.float64 if tensor.dtype == tf.float64 else tf.float32
+    wide = kernel.float_for(tensor.dtype)
     return tf.cast(tensor, wide) / tf.cast(scale, wide)
 
 

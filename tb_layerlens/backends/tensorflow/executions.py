@@ -9,6 +9,7 @@ import tensorflow as tf
 from tb_layerlens.backends import hooks
 from tb_layerlens.backends.keras.private import scaler_variables
 from tb_layerlens.backends.tensorflow import arrays, private
+from tb_layerlens.backends.tensorflow.kernel import float_for
 from tb_layerlens.backends.tensorflow.tracing.twins import Invocation
 
 
@@ -37,7 +38,7 @@ class Execution:
     def can_repeat(call: Invocation) -> bool:
         """Whether the step's losses can be had, and it takes nothing anew but its batch."""
         captures = private.captures_of(call.trace.concrete)
-        has_losses = call.trace.with_losses and call.trace.with_losses.count
+        has_losses = call.trace.with_losses and call.trace.with_losses.loss_types
         return bool(has_losses) and not any(map(callable, captures))
 
     @property
@@ -57,11 +58,12 @@ class Execution:
         """Call it after `try_out`. Fewer steps run if the data ends."""
         ran, logs, numbers, lists = self._run(self._traces[keeps], iterator, count, keeps)
         steps, with_losses = int(ran), self.call.trace.with_losses
+        losses = len(with_losses.loss_types)
         return Ran(
             with_losses.packed(logs) if steps else None,
             steps,
-            numbers[: with_losses.count],
-            numbers[with_losses.count :],
+            numbers[:losses],
+            numbers[losses:],
             functools.partial(self._call_at, lists) if keeps else None,
         )
 
@@ -84,7 +86,7 @@ class Execution:
             lists = [own.write(at, one) for own, one in zip(lists, _flat(data), strict=False)]
             return at + 1, drawn(at + 1), logs, numbers, lists
 
-        types = *map(_wide, with_losses.loss_types), *(one.dtype for one in self._scaler)
+        types = *map(float_for, with_losses.loss_types), *(one.dtype for one in self._scaler)
         numbers = [tf.TensorArray(one, count, element_shape=()) for one in types]
         lists = [tf.TensorArray(one, count, infer_shape=False) for one in self._types if keeps]
         open_shaped = (tf.zeros((), one) for one in with_losses.result_types)
@@ -109,10 +111,6 @@ def _flat(nest: Any) -> list[Any]:
     return list(tf.nest.flatten(nest, expand_composites=True))
 
 
-def _wide(dtype: Any) -> Any:
-    return tf.float64 if dtype == tf.float64 else tf.float32
-
-
 def _total(terms: Sequence[Any]) -> Any:
-    dtype = _wide(terms[0].dtype)
+    dtype = float_for(terms[0].dtype)
     return tf.add_n([tf.reduce_sum(tf.cast(one, dtype)) for one in terms])

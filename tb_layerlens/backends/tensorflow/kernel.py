@@ -36,6 +36,11 @@ def summarize(
         return _traced(specs, unit_axis, is_fused)(*given.values())
 
 
+def float_for(dtype: Any) -> Any:
+    """The type in which values of this one are worked on."""
+    return tf.float64 if dtype == tf.float64 else tf.float32
+
+
 def joined(tensors: Sequence[Any]) -> Any:
     """One vector of all their values."""
     flat = tf.constant([-1])
@@ -84,7 +89,7 @@ class _Ops:
     def __init__(self, dtype: Any, is_fused: bool) -> None:
         self.is_double = dtype == tf.float64
         self.item_size = dtype.size
-        self._float = tf.float64 if self.is_double else tf.float32
+        self._float = float_for(dtype)
         self._integer = tf.int32 if is_fused else tf.int64
         self._is_fused = is_fused
 

@@ -86,11 +86,13 @@ class TracedHistory:
 
     def add_execution(self, call: Invocation) -> bool:
         """Before steps like `call` run in one loop. Gives whether that is to keep its batches."""
+        if self.obstacle:
+            return False
         # A loop that runs out of memory cannot be run again, so there must be room to spare.
         if ARRAYS.has_devices and (
             self.is_short_of_memory or not replay_limits.has_spare_room(ARRAYS.memory())
         ):
-            self.give_up(self.obstacle or "the device had no room to keep the batches")
+            self.give_up("the device had no room to keep the batches")
         self.add(call, self.steps_per_execution)
         return not self.obstacle
 
@@ -128,7 +130,7 @@ class TracedHistory:
             patched, self._bytes = variables.small, self._bytes + variables.small_bytes
         self._calls.append(_Kept(call, [(one, one.read()) for one in patched]))
         self.is_new_epoch, self.steps, self._bytes = False, self.steps + 1, self._bytes + size
-        if batches == 1 and self.steps_per_execution > 1:
+        if self.steps_per_execution > 1:
             execution = self.steps_per_execution * self._largest_batch
             size = replay_limits.next_bytes(size, execution, variables.state_bytes)
         self.is_full = replay_limits.is_full(self._bytes, size)

@@ -16,7 +16,7 @@ class WithLosses:
     """It runs on the steps that are not logged. `losses` has the terms of each."""
 
     def __init__(self, trace: Any, losses: Sequence[Sequence[Term]], trained: frozenset[int]):
-        self.trained, self.count = trained, len(losses)
+        self.trained = trained
         self._sizes = list(map(len, losses))
         terms, suffix = [term for own in losses for term in own], f"_{secrets.token_hex(4)}"
         definitions = _giving_out(trace.name, terms, suffix)

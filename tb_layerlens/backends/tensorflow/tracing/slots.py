@@ -69,7 +69,7 @@ class Slots(DenseSlots):
             """XLA wants one shape from both branches, and drops what only gives that shape."""
             return tf.zeros(tf.shape(summary()) if private.is_compiling() else [0], found)
 
-        found = tf.float64 if tensor.dtype == tf.float64 else tf.float32
+        found = kernel.float_for(tensor.dtype)
         with tf.device(tensor.device):  # A replica's tensor is measured on the replica's device.
             if self._switches.measuring is None:
                 return self.add(summary())
