@@ -53,7 +53,7 @@ def program_for(tensor: Any, unit_axis: int | None = None, minus: Any = None) ->
         except _Written as written:
             (source,) = written.args
     call = source[source.index("def call(") :]
-    symbols = re.search(r"assert_size_stride\(\w+, \((s[^)]*)\)", call)[1].split(", ")
+    symbols = re.search(r"assert_size_stride.*?, \(+(s[^)]*)\)", call)[1].split(", ")
     sizes = dict(zip(symbols, runs.tensor.shape, strict=True))
     buffers = re.findall(r"empty_strided_cuda\((\([^)]*\)), .*torch\.(\w+)\)", call)
     size = sum(math.prod(eval(one, sizes)) * getattr(torch, of).itemsize for one, of in buffers)

@@ -248,18 +248,27 @@ def test_a_new_head_and_a_new_optimizer(tmp_path):
     assert [run.stats("2/bias", "weight_gradient", step).count for step in (2, 4)] == [3, 5]
 
 
-def test_lazy_scripted_and_parametrized_modules(tmp_path):
-    normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
-    with pytest.warns(Warning):
-        scripted = torch.jit.script(nn.Sequential(nn.Linear(8, 3)))
-    model = nn.Sequential(nn.LazyLinear(8), normed, scripted)
+def test_lazy_and_parametrized_modules(tmp_path):
+    model = nn.Sequential(nn.LazyLinear(8), nn.utils.parametrizations.weight_norm(nn.Linear(8, 3)))
     with attach(model, tmp_path):
         train(model, adam(model), batches(2))
     run = ll.read(tmp_path)
-    assert run.names("activation") == ["0", "1", "2"]
-    assert len(run.names("weight_gradient")) == 7
+    assert run.names("activation") == ["0", "1"]
+    assert len(run.names("weight_gradient")) == 5
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This PyTorch has no TorchScript.")
+def test_a_scripted_module(tmp_path):
+    with pytest.warns(Warning):
+        scripted = torch.jit.script(nn.Sequential(nn.Linear(8, 3)))
+    model = nn.Sequential(nn.LazyLinear(8), scripted)
+    with attach(model, tmp_path):
+        train(model, adam(model), batches(2))
+    run = ll.read(tmp_path)
+    assert run.names("activation") == ["0", "1"]
+    assert len(run.names("weight_gradient")) == 4
     with pytest.raises(ll.NotLoggedError, match="TorchScript"):
-        run.stats("2/0", "activation", 1)
+        run.stats("1/0", "activation", 1)
 
 
 def test_an_error_in_the_loop_passes_through_and_training_can_go_on(tmp_path):

@@ -60,7 +60,7 @@ def test_views_of_one_storage(save):
     views += [base[0, :, :1].expand(5, 7), base[:, :1, 2:3], half.transpose(0, 1), half[4:]]
     path = save({f"view{at}": view for at, view in enumerate(views)})
     weights = ll.open_checkpoint(path)
-    assert_same(weights, torch.load(path))
+    assert_same(weights, torch.load(path, weights_only=False))
     region = (slice(1, 3), slice(2, 5), slice(0, 2))
     assert (weights.entry("view3").tensor[region] == views[3][region].numpy()).all()
 
@@ -71,7 +71,7 @@ def test_every_type(save):
     # PyTorch itself cannot load these from its old format.
     names += ["float8_e4m3fn", "float8_e5m2", "uint16", "uint32"] * save.is_zip
     path = save({name: (torch.rand(3, 2) * 9).to(getattr(torch, name))[1:] for name in names})
-    assert_same(ll.open_checkpoint(path), torch.load(path))
+    assert_same(ll.open_checkpoint(path), torch.load(path, weights_only=False))
 
 
 def test_a_training_checkpoint_sets_the_model_apart(save):
