@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from benchmarks import h100
-from tb_layerlens.backends.jax.kernel import summarize
+from tb_layerlens.backends.jax.kernel import summarize, summarize_stacked
+from tb_layerlens.backends.jax.stacks import stack_height
 
 # The type, the shape, the axis of the units, and the rank of the mask.
 TENSORS = [
@@ -26,6 +27,14 @@ TENSORS = [
     ("float16", (8, 1_023, 50_257), 2, 2),
     ("float16", (8_192, 8_192, 1), 2, 2),
     ("float64", (32, 56, 56, 256), 3, 0),
+]
+STACKED = [
+    ("float32", (32, 128, 256), 2, 0),
+    ("float32", (32, 128, 256), None, 0),
+    ("float32", (32, 256, 14, 14), 1, 0),
+    ("bfloat16", (700, 1_024), 1, 0),
+    ("bfloat16", (32, 128, 256), 2, 2),
+    ("float16", (1_000, 260), 1, 1),
 ]
 WEIGHTS = [
     ("float32", (50_257, 768)),
@@ -48,6 +57,16 @@ def kernel():
             function = jax.jit(lambda tensor, mask, axis=axis: summarize(tensor, axis, mask))
             program = h100.compiled(function, tensor, mask)
         assert_within_budget(program.memory_analysis(), tensor.size * tensor.dtype.itemsize, tensor)
+
+
+def stacks():
+    for dtype, shape, axis, mask_rank in STACKED:
+        tensor = jax.ShapeDtypeStruct(shape, dtype)
+        mask = jax.ShapeDtypeStruct(shape[:mask_rank], bool) if mask_rank else None
+        tensors = [tensor] * stack_height(tensor, axis, mask)
+        function = jax.jit(lambda own, mask, axis=axis: summarize_stacked(own, axis, mask))
+        assert len(tensors) > 1
+        assert_within_budget(h100.compiled(function, tensors, mask).memory_analysis(), 0, tensor)
 
 
 def updates():
@@ -90,7 +109,7 @@ def logged_step(logs):
         model.fit(x, y, verbose=0, callbacks=[ll.LayerLens(logs, strict=True)])
     (program,) = programs
     assert "cudnn" in program
-    assert "f32[3,64]" in program  # The units' counts.
+    assert "f32[2,3,64]" in program  # The units' counts, of two layers at once.
 
 
 def exported(path, size):

@@ -49,7 +49,7 @@ def uncompilable(tensor):
 @compiled_only
 def test_a_logged_step_that_xla_refuses(tmp_path, monkeypatch, force):
     if BACKEND == "jax":
-        from tb_layerlens.backends.keras.dense.slots import DenseSlots as Slots
+        from tb_layerlens.backends.jax.stacks import StackingSlots as Slots
     else:
         from tb_layerlens.backends.tensorflow.tracing.slots import Slots
 

@@ -188,6 +188,25 @@ class TestEqualToTheHost:
         assert_same(*both(mode, array, -1, array > -2))
 
 
+@pytest.mark.skipif(FRAMEWORK != "jax", reason="Only it measures in stacks.")
+@pytest.mark.parametrize(
+    ("dtype", "unit_axis", "kept"),
+    [
+        ("float32", -1, None),
+        ("float32", -1, 0.7),
+        (ml_dtypes.bfloat16, 1, None),
+        (bool, None, None),
+    ],
+)
+def test_tensors_in_a_stack_leave_each_other_alone(dtype, unit_axis, kept):
+    arrays = [one.astype(dtype) for name, one in ARRAYS.items() if name != "all of float32"]
+    mask = kept and np.random.default_rng(1).random(VALUES.shape[:2]) < kept
+    summaries = kernel.summarize_stacked(arrays, unit_axis, mask)
+    for array, summary in zip(arrays, summaries, strict=True):
+        wanted = numpy_kernel.measure(Task(array, unit_axis, mask))
+        assert_same(finished(np.asarray(summary)), wanted)
+
+
 @pytest.mark.parametrize("count", [65_537, 12_345_678, 2**30 + 1, 2**31 - 1])
 def test_places_are_worked_out_in_32_bits(count):
     class Int32:

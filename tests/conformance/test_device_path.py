@@ -212,6 +212,42 @@ def test_masks_sparse_gradients_and_a_loss_scale(tmp_path, force):
     assert_close(*([one.tensor("wide", "activation_gradient", 0)] for one in runs))
 
 
+@pytest.mark.slow
+def test_tensors_of_one_shape_keep_their_own_masks_and_units(tmp_path, monkeypatch, force):
+    def build():
+        layers, ends = keras.layers, []
+        inputs = [keras.Input([4], dtype="int32", name=name) for name in "ab"]
+        for name, h in zip("ab", inputs, strict=True):
+            h = layers.Embedding(9, 65, mask_zero=True, name=f"{name}0")(h)
+            for at in 1, 2:
+                h = layers.Dense(65, "tanh", name=f"{name}{at}")(h)
+            ends.append(h)
+        plain = layers.Embedding(9, 65, name="plain")(inputs[0])
+        across = layers.BatchNormalization(1, name="across")(plain)
+        pooled = [layers.GlobalAveragePooling1D(name=f"pool{at}")(x) for at, x in enumerate(ends)]
+        joined = layers.Concatenate(name="join")([*pooled, layers.Flatten(name="flat")(across)])
+        return keras.Model(inputs, layers.Dense(1, name="out")(joined), name="model")
+
+    tokens = [RANDOM.integers(1, 9, (256, 4)) * (np.arange(4) < length) for length in (2, 3)]
+    train(build, (tokens, Y[:256]), lens(tmp_path / "host"))
+    force()
+    heights = []
+    if FRAMEWORK == "jax":
+        from tb_layerlens.backends.jax import kernel
+
+        stacked = kernel.summarize_stacked
+        monkeypatch.setattr(
+            kernel, "summarize_stacked", lambda x, *a: heights.append(len(x)) or stacked(x, *a)
+        )
+    train(build, (tokens, Y[:256]), lens(tmp_path / "device"))
+    run = ll.read(tmp_path / "device")
+    assert_same_run(run, ll.read(tmp_path / "host"))
+    counts = [run.stats(name, "activation", 0).count for name in ("a2", "b2", "plain")]
+    assert counts == [256 * 65 * length for length in (2, 3, 4)]
+    # The activations and the gradients of each branch.
+    assert heights.count(3) == (4 if FRAMEWORK == "jax" else 0)
+
+
 def out_of_memory():
     if FRAMEWORK == "tensorflow":
         import tensorflow as tf

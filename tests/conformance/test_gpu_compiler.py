@@ -29,6 +29,7 @@ def check(*arguments):
 @pytest.mark.skipif(FRAMEWORK != "jax", reason="It is about JAX.")
 def test_on_jax(tmp_path):
     check("kernel")
+    check("stacks")
     check("updates")
     check("sharded_kernel")
     check("logged_step", tmp_path)

@@ -22,10 +22,21 @@ def summarize(
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _summarize(source: Source, unit_axis: int | None) -> Any:
+def summarize_stacked(tensors: Sequence[Any], unit_axis: int | None, mask: Any) -> Sequence[Any]:
+    """The vectors of several tensors of one shape and type, from one use of the kernel."""
+    if len(tensors) == 1:
+        return [summarize(tensors[0], unit_axis, mask)]
+    floats = list(map(_Ops(tensors[0]).floats, jax.lax.stop_gradient(tensors)))
+    stack = jax.lax.optimization_barrier(jnp.stack(floats))  # Else each pass might make it anew.
+    each = jax.vmap(lambda one: _summarize(Source(one, mask), unit_axis, len(stack)))
+    return list(jnp.unstack(each(stack)))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _summarize(source: Source, unit_axis: int | None, stack_height: int = 1) -> Any:
     tensor, mask, minus = jax.lax.stop_gradient(source)
     source = Source(tensor, None if mask is None else mask.astype(bool), minus)
-    return kernel.summarize(_Ops(tensor), source, unit_axis)
+    return kernel.summarize(_Ops(tensor, stack_height), source, unit_axis)
 
 
 class _Ops:
@@ -38,7 +49,8 @@ class _Ops:
     disguised = staticmethod(jax.lax.optimization_barrier)
     after: Any = contextlib.nullcontext
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Any, stack_height: int = 1) -> None:
+        self.stack_height = stack_height
         self.is_double = tensor.dtype == np.float64
         self._float = np.float64 if self.is_double else np.float32
 

@@ -13,6 +13,7 @@ from tb_layerlens.backends import hooks, random_numbers
 from tb_layerlens.backends.jax.arrays import DIALECT, free_bytes
 from tb_layerlens.backends.jax.listener import GRADIENT_TARGETS, OP_TARGETS
 from tb_layerlens.backends.jax.remat import REMAT_TARGETS, RematListener
+from tb_layerlens.backends.jax.stacks import StackingSlots
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.dense.observer import Seen, losses_in, outline_of
 from tb_layerlens.backends.keras.dense.slots import DenseSlots
@@ -54,7 +55,8 @@ class Look(NamedTuple):
                 listener.take_outer()
                 return losses_in(listener.sightings)
             feeds = listener.feeds(name_batch(data, DIALECT))
-            outliner = Outliner(listener.sightings, DenseSlots(self.arrays, self.settings))
+            slots = StackingSlots if is_twin and private.device_mesh() is None else DenseSlots
+            outliner = Outliner(listener.sightings, slots(self.arrays, self.settings))
             return outline_of(listener.sightings, outliner, lambda: feeds, is_reused=is_twin)
 
         return result, seen

@@ -44,6 +44,8 @@ class Slots(Protocol):
 
     def add(self, tensor: Any) -> Slot: ...
 
+    def finished(self) -> Sequence[Any]: ...
+
     def reduces(self, tensor: Any) -> bool:
         """Whether it is measured within the step."""
 

@@ -78,7 +78,7 @@ def _fitting(ops: "_Ops", source: Source) -> Any:
 class _Ops:
     """Integers are int64 without XLA, since a GPU leaves most work on int32 to the host."""
 
-    live_floats = 7.0
+    live_floats, stack_height = 7.0, 1
     larger = staticmethod(tf.maximum)
     reshape = staticmethod(tf.reshape)
     stack = staticmethod(tf.stack)

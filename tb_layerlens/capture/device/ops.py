@@ -100,6 +100,9 @@ class Ops(Protocol):
 class FusingOps(Ops, Protocol):
     """Those of a compiler that makes a reduction's operands as it goes, without storing them."""
 
+    stack_height: int
+    """How many tensors each operation is applied to at once."""
+
     def singles(self, tensor: Any) -> Any:
         """As float32."""
 

@@ -83,13 +83,14 @@ def _counts_by_unit(ops: FusingOps, hits: Sequence[Any], axis: int) -> list[Any]
     return list(map(ops.floats, parts))
 
 
-def _blanks(ops: Ops, shape: Sequence[Size], axis: int) -> Size:
+def _blanks(ops: FusingOps, shape: Sequence[Size], axis: int) -> Size:
     """How many times to count nothing besides, so that a GPU has rows enough to share them out.
 
     Else XLA gives all rows of a unit to one block, and stores the operand to spare that block work.
     """
     rows = math.prod(shape[one] for one in _axes(shape, axis))
-    matters = ops.smaller(rows // _LEAST_STORED_ROWS, math.prod(shape) // _LEAST_STORED_VALUES)
+    values = math.prod(shape) * ops.stack_height
+    matters = ops.smaller(rows // _LEAST_STORED_ROWS, values // _LEAST_STORED_VALUES)
     return ops.smaller(matters, 1) * (_ROWS_OF_A_BLOCK // _larger(ops, rows, 1))
 
 

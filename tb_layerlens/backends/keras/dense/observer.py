@@ -70,8 +70,8 @@ def outline_of(
         is_reused,
         has_all_feeds=has_all_feeds,
     )
-    found = losses_in(sightings)
-    return found._replace(outline=outline, tensors=outliner.slots.tensors, optimizers=optimizers)
+    found, tensors = losses_in(sightings), outliner.slots.finished()
+    return found._replace(outline=outline, tensors=tensors, optimizers=optimizers)
 
 
 class DenseObserver(ABC):

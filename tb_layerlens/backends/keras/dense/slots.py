@@ -1,7 +1,7 @@
 """The tensors that leave a step, each in a slot that the outline points to."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tb_layerlens.backends.keras.sightings import Settings
@@ -31,6 +31,10 @@ class DenseSlots:
             self._slots[id(tensor)] = Slot(len(self.tensors))
             self.tensors.append(tensor)
         return self._slots[id(tensor)]
+
+    def finished(self) -> Sequence[Any]:
+        """The tensors, once all have been added."""
+        return self.tensors
 
     def reduces(self, tensor: Any) -> bool:
         return (
