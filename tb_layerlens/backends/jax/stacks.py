@@ -1,7 +1,6 @@
 """The measuring of a step's tensors in stacks of one shape.
 
-Each use of the kernel costs XLA as much to compile as a layer does, and a GPU about ten launches.
-For a tensor of a few megabytes those take longer than copying it into a stack.
+Each use of the kernel adds about 200 instructions for XLA to compile, and ten launches on a GPU.
 """
 
 import math
