@@ -26,8 +26,8 @@ def summarize_stacked(tensors: Sequence[Any], unit_axis: int | None, mask: Any) 
     """The vectors of several tensors of one shape and type, from one use of the kernel."""
     if len(tensors) == 1:
         return [summarize(tensors[0], unit_axis, mask)]
-    floats = list(map(_Ops(tensors[0]).floats, jax.lax.stop_gradient(tensors)))
-    stack = jax.lax.optimization_barrier(jnp.stack(floats))  # Else each pass might make it anew.
+    # Behind a barrier, XLA would put off the stacks and keep all their tensors meanwhile.
+    stack = jnp.stack(list(map(_Ops(tensors[0]).floats, tensors)))
     each = jax.vmap(lambda one: _summarize(Source(one, mask), unit_axis, len(stack)))
     return list(jnp.unstack(each(stack)))
 
