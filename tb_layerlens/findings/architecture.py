@@ -100,6 +100,10 @@ class Architecture:
         later = self.layers_around(self._owner.get(name, name), forward=True)
         return not any(self.layers[n].weights for n in later if n in self.layers)
 
+    def is_aside(self, name: str) -> bool:
+        """Whether the graph shows losses, and it leads to none of them."""
+        return bool(self.into_losses) and self._losses.isdisjoint(self.reach(name, forward=True))
+
     def is_learned(self, name: str) -> bool:
         """Whether training can change it: it or something that feeds it is trained."""
         layer = self._owner.get(name, name)

@@ -172,6 +172,7 @@ def test_the_heads_of_an_attention(tmp_path, way):
     heads = documents(tmp_path, "internals", Internals)[0].attention[name]
     np.testing.assert_allclose([heads.max_logit, heads.entropy], [peaks, entropy], 1e-4)
     assert heads.uniform_entropy == pytest.approx(np.log(np.arange(1, 6)).mean())
+    assert "signal_collapse" not in [finding.rule for finding in ll.diagnose(run)]
 
 
 @pytest.mark.parametrize("heads", [(6,), (2, 3)], ids=["plain", "grouped"])

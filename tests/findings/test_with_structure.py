@@ -35,9 +35,7 @@ def flat(step):
 
 def structure(paths, functions):
     edges = [Edge(*pair) for path in paths for pair in itertools.pairwise(path.split())]
-    order = [
-        name for name in ("a", "b", "gate", "add", "out") if any(name == e.source for e in edges)
-    ]
+    order = [name for name in ("a", "b", "gate", "add", "out") if name in " ".join(paths).split()]
     layers = [
         Layer(
             name,
@@ -165,6 +163,16 @@ def test_a_constant_is_a_collapse_only_if_it_lasts_to_the_output(found):
     assert found({"b activation": same}, TOWERS) == []
     both = {"b activation": same, "out activation": same}
     assert found(both) == [("warning", "signal_collapse", "b")]
+
+
+def test_a_constant_that_leads_to_no_loss_is_no_collapse(found):
+    def masked(values, step):
+        return np.where(np.arange(20) < 10, values, -1e9)
+
+    paths = [*CHAIN, "b gate add"]
+    assert found({"gate activation": masked, "add activation": masked}, paths) == []
+    every = {f"{name} activation": masked for name in ("b", "gate", "add", "out")}
+    assert found(every, paths) == [("warning", "signal_collapse", "b")]
 
 
 @pytest.mark.parametrize(("metrics", "severity"), [(falling, "note"), (flat, "warning")])

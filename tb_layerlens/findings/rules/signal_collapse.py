@@ -92,7 +92,7 @@ def _nearest(evidence: Evidence, measured: set[str]) -> dict[str, list[str]]:
 def _is_fault(evidence: Evidence, path: list[str], varied: str | None, final: float) -> bool:
     """`path` runs back from an output to the first collapsed layer."""
     model, progress, limit = evidence.model, evidence.progress, evidence.limits.collapse_ratio
-    if model.layer_of[path[-1]] in evidence.opening_gates:
+    if model.layer_of[path[-1]] in evidence.opening_gates or model.is_aside(path[-1]):
         return False
     fed_by_data = not model.inputs or not model.inputs.isdisjoint(
         model.reach(path[0], forward=False)
