@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from unittest import mock
 
-from benchmarks.pairs import STEADY_GAP, with_range
+from benchmarks.pairs import steady_state, with_range
 from tb_layerlens.capture.schedule import Schedule
 
 SIDES = ("plain", "unlogged", "logged")
@@ -64,7 +64,7 @@ class Turns:
             [ours / theirs for ours, theirs in zip(self.seconds[side], plain, strict=True)]
             for side in SIDES[1:]
         )
-        steady = [a + (b - a) / STEADY_GAP for a, b in zip(unlogged, logged, strict=True)]
+        steady = list(map(steady_state, unlogged, logged))
         return (
             f"plain step {statistics.median(plain) * 1e3:.1f} ms, logged {with_range(logged)}, "
             f"unlogged {with_range(unlogged, 3)}, steady state {with_range(steady, 3)}"

@@ -14,7 +14,11 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 WARM_UP = 2
-STEADY_GAP = 100  # Between logged steps on defaults, from step 1,000 on.
+_STEADY_GAP = 100  # Between logged steps on defaults, from step 1,000 on.
+
+
+def steady_state(unlogged: float, logged: float) -> float:
+    return unlogged + (logged - unlogged) / _STEADY_GAP
 
 
 def turns(pairs: int, one: T, other: T) -> list[T]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from benchmarks.machine import steal_reported
-from benchmarks.pairs import STEADY_GAP, in_fresh_process, print_columns, spread
+from benchmarks.pairs import in_fresh_process, print_columns, spread, steady_state
 
 NAMES = ("MLP", "CNN", "Transformer", "ResNet50")
 
@@ -28,7 +28,7 @@ def column(name: str) -> dict[str, str]:
         ours[key]["quartiles"][1] for key in ("logged", "unlogged", "checked")
     )
     checks = (checked - unlogged) / ours["check_every"]
-    steady = unlogged + checks + (logged - unlogged) / STEADY_GAP
+    steady = steady_state(unlogged, logged) + checks
     watched, unwatched = (
         side(which, name) / plain["peak"] for which in ("peak_on_defaults", "peak_unwatched")
     )

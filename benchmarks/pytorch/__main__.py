@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from benchmarks.machine import steal_reported
-from benchmarks.pairs import STEADY_GAP, in_fresh_process, print_columns, spread
+from benchmarks.pairs import in_fresh_process, print_columns, spread, steady_state
 
 NAMES = ("CNN", "GPT", "ResNet50")
 
@@ -18,7 +18,7 @@ def column(name: str) -> dict[str, str]:
 
     ours, trainscope, peak = side("with_layerlens"), side("with_trainscope"), side("peak_without")
     logged, unlogged = (ours[key]["quartiles"][1] for key in ("logged", "unlogged"))
-    steady = unlogged + (logged - unlogged) / STEADY_GAP
+    steady = steady_state(unlogged, logged)
     return {
         "plain step": f"{ours['logged']['theirs'] * 1e3:,.1f} ms",
         "logged step": spread(ours["logged"]),

@@ -21,22 +21,16 @@ class Scores(NamedTuple):
     """Whether they are examples × groups × heads of a group × queries × keys."""
 
     def sample(self) -> Any:
-        if self.is_grouped:
-            return self._sample_of_groups()
-        ops = keras_ops()
-        logits, mask = _as_heads(self.logits), self.mask
-        if mask is not None and len(self.logits.shape) != 4:
-            mask = _as_heads(ops.broadcast_to(mask, ops.shape(self.logits)))
-        examples, rows = _chosen(logits.shape[1], logits.shape[3], ops.shape(logits)[2])
-        return _masked(ops.cast(_part(logits, examples, rows), "float32"), mask, examples, rows)
-
-    def _sample_of_groups(self) -> Any:
-        ops, (groups, size, _, keys) = keras_ops(), self.logits.shape[1:]
-        examples, rows = _chosen(groups * size, keys, ops.shape(self.logits)[3])
-        logits = ops.cast(_part(self.logits, examples, rows, rank=5), "float32")
-        logits = _masked(logits, self.mask, examples, rows)
+        ops, logits, mask = keras_ops(), self.logits, self.mask
+        if not self.is_grouped and len(logits.shape) != 4:
+            mask = mask if mask is None else _as_heads(ops.broadcast_to(mask, ops.shape(logits)))
+            logits = _as_heads(logits)
+        heads = logits.shape[1] * logits.shape[2] if self.is_grouped else logits.shape[1]
+        examples, rows = _chosen(heads, logits.shape[-1], ops.shape(logits)[-2])
+        logits = ops.cast(_part(logits, examples, rows, len(logits.shape)), "float32")
+        logits = _masked(logits, mask, examples, rows)
         shape = ops.shape(logits)
-        return ops.reshape(logits, [shape[0], groups * size, shape[3], shape[4]])
+        return ops.reshape(logits, [shape[0], heads, *shape[3:]]) if self.is_grouped else logits
 
 
 class Product(NamedTuple):
