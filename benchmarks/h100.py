@@ -15,7 +15,7 @@ from typing import Any
 IS_AVAILABLE = sys.platform == "linux" and platform.machine() == "x86_64"
 _DESCRIPTION = """
 platform_name: "CUDA"  device_description_str: "H100"
-runtime_version { major: 12 minor: 9 }  dnn_version_info { major: 9 minor: 10 }
+runtime_version { major: 13 minor: 0 }  dnn_version_info { major: 9 minor: 10 }
 gpu_device_info {
   cuda_compute_capability { major: 9 }  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
   device_memory_size: 85000000000  memory_bandwidth: 3352320000000  l2_cache_size: 52428800
@@ -29,21 +29,22 @@ OPTIONS = {"xla_gpu_autotune_level": 0}
 
 
 def environment() -> dict[str, str]:
-    """For a process that is to use this module. The first call installs the compiler, 600 MB.
+    """For a process that is to use this module. The first call installs the compiler, 650 MB.
 
     It gets a folder of its own, or every use of JAX would look for a GPU.
     """
     version = importlib.metadata.version("jaxlib")
-    folder = Path(sys.prefix, f"xla-for-cuda-{version}")
+    folder = Path(sys.prefix, f"xla-for-cuda13-{version}")
     if not folder.exists():
-        wanted = [f"jax-cuda12-{part}=={version}" for part in ("pjrt", "plugin")]
+        wanted = [f"jax-cuda13-{part}=={version}" for part in ("pjrt", "plugin")]
+        wanted += ["nvidia-cuda-nvcc==13.0.*", "nvidia-nvvm==13.0.*"]
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
-        subprocess.run([*install, folder, *wanted, "nvidia-cuda-nvcc-cu12==12.9.*"], check=True)
+        subprocess.run([*install, folder, *wanted], check=True)
     return os.environ | {
         "PYTHONPATH": str(folder),
         "KERAS_BACKEND": "jax",
         "JAX_PLATFORMS": "cpu",
-        "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={folder}/nvidia/cuda_nvcc",
+        "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={folder}/nvidia/cu13",
         "TF_CPP_MIN_LOG_LEVEL": "2",
     }
 

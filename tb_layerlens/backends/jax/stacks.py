@@ -52,7 +52,7 @@ class StackingSlots(DenseSlots):
 
 
 def stack_height(tensor: Any, unit_axis: int | None, mask: Any) -> int:
-    """How many such tensors fit into the temporary memory that any one may take."""
+    """How many such tensors fit into the memory that any one may take, if XLA stores the stack."""
     value_bytes = max(tensor.dtype.itemsize, 4) + _UNIT_BYTES * (unit_axis is not None)
     size = tensor.size * value_bytes + (_SAMPLE_BYTES if mask is None else _MASKED_SAMPLE_BYTES)
     return max(min(LEAST_BUDGET // int(size), _MOST_TENSORS), 1)
