@@ -199,7 +199,7 @@ class TestEqualToTheHost:
     ],
 )
 def test_tensors_in_a_stack_leave_each_other_alone(dtype, unit_axis, kept):
-    arrays = [one.astype(dtype) for name, one in ARRAYS.items() if name != "all of float32"]
+    arrays = [one.astype(dtype) for one in ARRAYS.values()]
     mask = kept and np.random.default_rng(1).random(VALUES.shape[:2]) < kept
     summaries = kernel.summarize_stacked(arrays, unit_axis, mask)
     for array, summary in zip(arrays, summaries, strict=True):

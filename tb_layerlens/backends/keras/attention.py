@@ -29,8 +29,10 @@ class Scores(NamedTuple):
         examples, rows = _chosen(heads, logits.shape[-1], ops.shape(logits)[-2])
         logits = ops.cast(_part(logits, examples, rows, len(logits.shape)), "float32")
         logits = _masked(logits, mask, examples, rows)
+        if not self.is_grouped:
+            return logits
         shape = ops.shape(logits)
-        return ops.reshape(logits, [shape[0], heads, *shape[3:]]) if self.is_grouped else logits
+        return ops.reshape(logits, [shape[0], heads, *shape[3:]])
 
 
 class Product(NamedTuple):
