@@ -114,17 +114,14 @@ def test_lists_dicts_shared_layers_and_clashing_names(tmp_path, eager):
         for name, layer in zip(("same", "same_1"), model.stack, strict=True)
         for weight in layer.weights
     }
-    if BACKEND == "jax":  # It gives zeros where the others give nothing.
+    if BACKEND == "jax":  # Its own autodiff gives zeros where the others' gives nothing.
         case.by_hand = {"idle", "idle/kernel", "idle/bias"}
         run = case.check(tmp_path)
     else:
         with pytest.warns(UserWarning, match="Gradients do not exist"):
             run = case.check(tmp_path)
     for name, kind in (("idle/kernel", "weight_gradient"), ("idle", "activation_gradient")):
-        if BACKEND == "jax" and name in run.names(kind):
-            assert run.stats(name, kind, 2).norm == 0
-        else:
-            assert "does not depend" in why(run, name, kind)
+        assert "does not depend" in why(run, name, kind)
     assert [call.name for call in run.layer("shared").calls] == ["shared", "shared#2"]
 
 

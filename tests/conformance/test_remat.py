@@ -152,4 +152,4 @@ def test_a_trace_that_jax_has_kept_is_used_as_in_plain_training(tmp_path):
     assert_same_weights(
         case.train(lens(tmp_path)).get_weights(), case.train().get_weights(), ROUNDING
     )
-    assert ll.read(tmp_path).stats("inner/kernel", "weight_gradient", 2).norm == 0
+    assert "does not depend" in why(ll.read(tmp_path), "inner/kernel", "weight_gradient")

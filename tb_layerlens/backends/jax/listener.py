@@ -14,6 +14,7 @@ from jax.extend.core import Primitive, get_opaque_trace_state
 
 from tb_layerlens.backends import hooks
 from tb_layerlens.backends.hooks import Original, Target
+from tb_layerlens.backends.jax.cuts import noting_cuts
 from tb_layerlens.backends.jax.exits import Arrived, Exits
 from tb_layerlens.backends.jax.private import INNER_VJP
 from tb_layerlens.backends.keras import private
@@ -36,6 +37,9 @@ class _Taken:
     """A gradient that is being taken. `variables` has None for what is no weight of the model."""
 
     variables: Sequence[Any]
+    numbers: Sequence[int] = ()
+    """Those of the arguments that it is taken for."""
+    cut_off: set[int] = field(default_factory=set)
     loss: SeenLoss = field(default_factory=lambda: SeenLoss(0, [], [], []))
     arrived: Arrived = lambda _: None
 
@@ -43,9 +47,9 @@ class _Taken:
 class JaxListener(DenseListener, StandInRandom):
     """`variables` has each of the model's by the id of the array that the step got for it."""
 
-    def __init__(self, sightings: Sightings, variables: Mapping[int, Any]) -> None:
+    def __init__(self, sightings: Sightings, variables: Mapping[int, Any], is_logged: bool) -> None:
         super().__init__(sightings)
-        self.variables = variables
+        self.variables, self._is_logged = variables, is_logged
         self._trace = get_opaque_trace_state()
         self._held: list[Any] = []
         self._exits = Exits()
@@ -99,7 +103,7 @@ class JaxListener(DenseListener, StandInRandom):
 
         @functools.wraps(plain)
         def differentiated(*args: Any, **kwargs: Any) -> Any:
-            if not (taken := self._begin_gradient([args[number] for number in numbers])):
+            if not (taken := self._begin_gradient(args, numbers)):
                 return plain(*args, **kwargs)
             forward = functools.partial(self._forward, taken, function, has_aux)
             both = original(forward, (0, *(number + 1 for number in numbers)), True, **kw)
@@ -116,7 +120,7 @@ class JaxListener(DenseListener, StandInRandom):
     def vjp(
         self, original: Original, fun: Any, *primals: Any, has_aux: bool = False, **kw: Any
     ) -> Any:
-        if not (taken := self._begin_gradient(primals)):
+        if not (taken := self._begin_gradient(primals, range(len(primals)))):
             return original(fun, *primals, has_aux=has_aux, **kw)
         forward = functools.partial(self._forward, taken, fun, has_aux)
         with self._within(taken):
@@ -142,7 +146,7 @@ class JaxListener(DenseListener, StandInRandom):
             variables = [self.variables.get(id(one)) for one in jax.tree.leaves(weights)]
             if not self.is_differentiating and (loss := self._hidden_loss(optimizer, variables)):
                 loss.scale = _scale_in(optimizer, state)
-                self._saw_gradients(_Taken(variables, loss), gradients)
+                self._saw_gradients(_Taken(variables, loss=loss), gradients)
         return self.optimizer_apply(original, optimizer, *args, **kw)
 
     def feeds(self, batch: Batch) -> dict[int, Sequence[Feed]]:
@@ -154,12 +158,13 @@ class JaxListener(DenseListener, StandInRandom):
     def take_outer(self) -> None:
         self._exits.take_outer(self.sightings.seen)
 
-    def _begin_gradient(self, primals: Any) -> _Taken | None:
+    def _begin_gradient(self, args: Sequence[Any], numbers: Sequence[int]) -> _Taken | None:
         """None unless it is to be followed. One of data alone, as for a penalty, trains nothing."""
-        variables = [self.variables.get(id(one)) for one in jax.tree.leaves(primals)]
+        primals = jax.tree.leaves([args[number] for number in numbers])
+        variables = [self.variables.get(id(one)) for one in primals]
         is_training = self.sightings.settings.is_probe or any(v is not None for v in variables)
         is_outermost = not self._taken and self.is_in_own_graph and hooks.listener() is self
-        return _Taken(variables) if is_training and is_outermost else None
+        return _Taken(variables, numbers) if is_training and is_outermost else None
 
     @contextlib.contextmanager
     def _within(self, taken: _Taken) -> Iterator[None]:
@@ -174,9 +179,15 @@ class JaxListener(DenseListener, StandInRandom):
     ) -> Any:
         """What the layers gave belongs to the gradient's own trace, and leaves it as `aux`."""
         seen, first, more = self.sightings.seen, len(self.sightings.seen), list[Any]()
+        given = dict(enumerate(args))
+        with self.sightings.own_work():
+            if self._is_logged:
+                primals = [args[number] for number in taken.numbers]
+                primals, taken.cut_off = noting_cuts(primals, taken.variables)
+                given.update(zip(taken.numbers, primals, strict=True))
         outside, self._trace, self._token = self._trace, get_opaque_trace_state(), token
         try:
-            result = function(*args, **kwargs)
+            result = function(*given.values(), **kwargs)
         finally:
             self._trace, self._token = outside, None
         value, aux = result if has_aux else (result, None)
@@ -190,12 +201,13 @@ class JaxListener(DenseListener, StandInRandom):
         loss = taken.loss
         self.sightings.seen.append(loss)
         self._after_backward()
-        pairs = zip(taken.variables, jax.tree.leaves(gradients), strict=True)
-        trained = [(variable, one) for variable, one in pairs if variable is not None]
-        loss.variables, loss.gradients = [v for v, _ in trained], [g for _, g in trained]
+        pairs = enumerate(zip(taken.variables, jax.tree.leaves(gradients), strict=True))
+        found = {at: one for at, (variable, one) in pairs if variable is not None}
+        loss.variables = [taken.variables[at] for at in found]
+        loss.gradients = [None if at in taken.cut_off else one for at, one in found.items()]
         # Else all that they were taken of would seem to flow into the updated weights.
-        self._held += loss.gradients
-        self.made_from.update(dict.fromkeys(map(id, loss.gradients), ()))
+        self._held += found.values()
+        self.made_from.update(dict.fromkeys(map(id, found.values()), ()))
 
     def _outer_key(self, tensor: Any) -> int:
         return id(self._exits.outer(tensor))

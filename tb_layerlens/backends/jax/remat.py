@@ -31,8 +31,8 @@ class RematListener(JaxListener):
     def __init__(
         self, sightings: Sightings, variables: Mapping[int, Any], is_logged: bool, is_twin: bool
     ) -> None:
-        super().__init__(sightings, variables)
-        self._is_logged, self._is_twin = is_logged, is_twin
+        super().__init__(sightings, variables, is_logged)
+        self._is_twin = is_twin
         self._around: Any = None
         """Within checkpoints: the trace that holds the outermost one."""
 

@@ -1,0 +1,32 @@
+"""Finds the weights that a loss does not depend on, for which JAX gives gradients of zero."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from tb_layerlens.backends.keras.sightings import is_float
+
+
+def noting_cuts(primals: Any, variables: Sequence[Any]) -> tuple[Any, set[int]]:
+    """The primals to go on with, and the places of the leaves that no backward pass has reached.
+
+    `variables` has None for each leaf that is no weight.
+    """
+    leaves, tree = jax.tree.flatten(primals)
+    pairs = enumerate(zip(variables, leaves, strict=True))
+    weights = {at: one for at, (own, one) in pairs if own is not None and is_float(one)}
+    cut_off = set(weights)
+
+    def forward(own: dict[int, Any]) -> tuple[Any, None]:
+        return {at: one.value for at, one in own.items()}, None
+
+    def backward(_: None, gradients: dict[int, Any]) -> tuple[Any]:
+        found = {at: one for at, one in gradients.items() if not isinstance(one, SymbolicZero)}
+        cut_off.difference_update(found)
+        return ({at: found.get(at) for at in gradients},)
+
+    identity = jax.custom_vjp(lambda own: own)
+    identity.defvjp(forward, backward, symbolic_zeros=True)
+    return jax.tree.unflatten(tree, (dict(enumerate(leaves)) | identity(weights)).values()), cut_off
