@@ -6,6 +6,7 @@ Each is viewed as runs of values along a last axis, so that few compilations ser
 
 import functools
 import math
+import types
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -84,9 +85,9 @@ def _run_compiled(form: _Form, ops: Ops, runs: Source, sample: Any) -> Any:
     # What is in force around the call would make for further compilations.
     with private.modes_taken_off(), torch.autocast(form.device.type, enabled=False):
         if form not in _compiled:
-            function = torch.compile(
-                _totals, fullgraph=True, isolate_recompiles=True, options=_OPTIONS
-            )
+            # The compiler keeps only a few compilations for each code object.
+            own = types.FunctionType(_totals.__code__.replace(), globals())
+            function = torch.compile(own, fullgraph=True, options=_OPTIONS)
             # It tunes for the first shape that it sees.
             first = [private.with_open_sizes(form.example()) for _ in range(1 + form.is_change)]
             function(ops, Source(first[0], None, *first[1:]), sample.detach())
