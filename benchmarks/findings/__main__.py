@@ -11,10 +11,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
 import tb_layerlens as ll
 from benchmarks.findings import held_out, tuning
+from benchmarks.findings.backend import OnlyOnTensorFlowError, set_up_for_small_networks
 from benchmarks.findings.case import Case
 from benchmarks.findings.scoring import Result, print_scores
 from benchmarks.findings.training import Trainer
@@ -30,8 +29,11 @@ def run(case: Case, seeds: Sequence[int], root: Path) -> Iterator[Result]:
         done = folder / "skill.json"
         if not done.exists():
             shutil.rmtree(folder, ignore_errors=True)
-            with contextlib.redirect_stdout(sys.stderr):
-                done.write_text(json.dumps(case.train(Trainer(str(folder), seed, compiled))))
+            try:
+                with contextlib.redirect_stdout(sys.stderr):
+                    done.write_text(json.dumps(case.train(Trainer(str(folder), seed, compiled))))
+            except OnlyOnTensorFlowError:
+                return
         yield Result(
             case.name, case.planted, seed, json.loads(done.read_text()), ll.diagnose(folder)
         )
@@ -44,10 +46,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--logs", type=Path, help="keep the logs here, and reuse those found here")
     args = parser.parse_args()
-    # Networks this small gain nothing from threads or from optimising their graphs.
-    tf.config.threading.set_intra_op_parallelism_threads(1)
-    tf.config.threading.set_inter_op_parallelism_threads(1)
-    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    set_up_for_small_networks()
     results: dict[str, list[Result]] = {name: [] for name in args.set or _SETS}
     with tempfile.TemporaryDirectory() as scratch:
         for name, own in results.items():

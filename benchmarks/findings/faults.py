@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from tb_layerlens.records.measurement import Array
 
@@ -44,20 +44,19 @@ class AtStep(keras.layers.Layer):
         return shape
 
     def call(self, x: Any, training: bool = False) -> Any:
-        due = tf.cast(tf.equal(self.done, self.step), x.dtype)
+        due = ops.cast(ops.equal(self.done, self.step), x.dtype)
         if training:
-            with tf.control_dependencies([due]):
-                self.done.assign_add(1)
+            self.done.assign_add(1)
         return self.function(x, due)
 
 
 def log_of_negative(x: Any, due: Any) -> Any:
-    return x + 0.01 * tf.math.log(tf.square(x) + 1 - 1e6 * due)
+    return x + 0.01 * ops.log(ops.square(x) + 1 - 1e6 * due)
 
 
 def root_of_zero(x: Any, due: Any) -> Any:
     """Finite, but its derivative is not."""
-    return x + 0.01 * tf.sqrt((tf.square(x) + 1) * (1 - due))
+    return x + 0.01 * ops.sqrt((ops.square(x) + 1) * (1 - due))
 
 
 class Change(keras.callbacks.Callback):
@@ -84,4 +83,4 @@ class NanRate(keras.optimizers.schedules.LearningRateSchedule):
         self.step, self.before = step, before
 
     def __call__(self, step: Any) -> Any:
-        return tf.where(step < self.step, self.before, np.nan)
+        return ops.where(step < self.step, self.before, np.nan)

@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import tb_layerlens as ll
+from benchmarks.findings.backend import tensorflow
 from benchmarks.findings.data import Task
 from benchmarks.findings.networks import dense, stack
 from tb_layerlens.records.measurement import Array
@@ -58,12 +58,13 @@ class Trainer:
         ]
         traced.fit(x, y, batch_size=batch, shuffle=False, verbose=0, callbacks=watchers)
         _assign(model.variables, traced.variables)
-        return task.skill(np.asarray(model(task.test()[0])))
+        return task.skill(keras.ops.convert_to_numpy(model(task.test()[0])))
 
     def loop(
         self, task: Task, model: Any, *, steps: int = 150, passes_number: bool = False
     ) -> float:
         """A hand-written loop. A Python number among a step's arguments makes it retrace."""
+        tf = tensorflow()
         optimizer, loss = keras.optimizers.Adam(3e-3), keras.losses.get(_usual_loss(task))
 
         @tf.function
@@ -77,7 +78,7 @@ class Trainer:
         with ll.watch(train_step, self.log_dir, model=model, strict=True) as step:
             for at, (x, y) in enumerate(zip(*batches, strict=True)):
                 step(tf.constant(x), tf.constant(y), 1 - passes_number * at / 100)
-        return task.skill(np.asarray(model(task.test()[0])))
+        return task.skill(keras.ops.convert_to_numpy(model(task.test()[0])))
 
     def gan(self, task: Task, rate: float = 1e-3, steps: int = 400, **options: Any) -> float:
         """The skill is the share of the gap to the data's means and spreads that was closed."""
@@ -91,7 +92,7 @@ class Trainer:
         noise = np.random.default_rng(0).normal(size=(512, _NOISE)).astype(np.float32)
 
         def gap() -> float:
-            made = np.asarray(generator(noise))
+            made = keras.ops.convert_to_numpy(generator(noise))
             return float(
                 np.hypot(made.mean(0) - task.x.mean(0), made.std(0) - task.x.std(0)).mean()
             )
@@ -119,12 +120,14 @@ def _usual_loss(task: Task) -> str:
 class _Gan(keras.Model):
     def __init__(self, generator: Any, critic: Any, rate: float) -> None:
         super().__init__()
+        tensorflow()
         self.generator, self.critic = generator, critic
         self.optimizers = [keras.optimizers.Adam(rate, beta_1=0.5) for _ in range(2)]
         self.noise = keras.random.SeedGenerator()
         self.built = True
 
     def train_step(self, real: Any) -> dict[str, Any]:
+        tf = tensorflow()
         noise = keras.random.normal((tf.shape(real)[0], _NOISE), seed=self.noise)
         with tf.GradientTape() as forging, tf.GradientTape() as judging:
             fake = self.critic(self.generator(noise))

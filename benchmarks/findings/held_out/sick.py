@@ -2,8 +2,7 @@
 
 import keras
 import numpy as np
-import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 from keras.optimizers import SGD, Adam, Adamax, AdamW, Nadam, RMSprop
 
 from benchmarks.findings import data, faults
@@ -166,7 +165,7 @@ def rate_that_decays_at_once(trainer: Trainer) -> float:
 
 @CASES.add(Planted("no_gradient", ["encode", "code"]))
 def argmax_code(trainer: Trainer) -> float:
-    task, planted = data.digits(), faults.apply(lambda x: tf.one_hot(tf.argmax(x, -1), 12))
+    task, planted = data.digits(), faults.apply(lambda x: ops.one_hot(ops.argmax(x, -1), 12))
     task = task.reconstruction()
     return trainer.fit(task, nets.autoencoder(task, [planted]), steps=50)
 
@@ -174,7 +173,7 @@ def argmax_code(trainer: Trainer) -> float:
 @CASES.add(Planted("no_gradient", ["hidden1"]))
 def floor_between_layers(trainer: Trainer) -> float:
     task = data.moons()
-    return trainer.fit(task, nets.mlp(task, [faults.apply(lambda x: tf.floor(8 * x))]), steps=90)
+    return trainer.fit(task, nets.mlp(task, [faults.apply(lambda x: ops.floor(8 * x))]), steps=90)
 
 
 @CASES.add(Planted("underflow"), policy="mixed_float16")

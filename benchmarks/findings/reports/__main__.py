@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import tb_layerlens as ll
+from benchmarks.findings.backend import OnlyOnTensorFlowError
 from benchmarks.findings.reports.report import Report
 from tb_layerlens.findings.finding import NOTE, Finding
 
@@ -41,7 +42,7 @@ class Run:
         return f"{self.name}-{self.kind}-{self.seed}"
 
     def train(self, watchers: Sequence[Any]) -> float:
-        """Returns the skill. Only this imports TensorFlow."""
+        """Returns the skill. Only this imports Keras."""
         from benchmarks.findings.reports.training import Trainer
 
         module = import_module(f"{_PACKAGE}.{self.set}.{'reported' if self.report else 'healthy'}")
@@ -117,7 +118,10 @@ def verify(chosen: Sequence[Run]) -> bool:
     """Trains without LayerLens, and tells whether the broken runs fail and the others learn."""
     sound, broken = True, math.nan
     for run in chosen:
-        skill = run.train([])
+        try:
+            skill = run.train([])
+        except OnlyOnTensorFlowError:
+            continue
         if run.kind == "broken":
             broken = skill
             continue
@@ -148,8 +152,9 @@ def main() -> None:
     results = []
     with tempfile.TemporaryDirectory() as scratch:
         for run in chosen:
-            results.append(diagnosed(run, args.logs or Path(scratch)))
-            print(results[-1], flush=True)
+            with contextlib.suppress(OnlyOnTensorFlowError):
+                results.append(diagnosed(run, args.logs or Path(scratch)))
+                print(results[-1], flush=True)
     print("\n| Set | Right cause first | Broken, shown green | Wrong cause first ", end="")
     print("| False alarms on twins | False alarms on healthy runs |\n" + "|---" * 6 + "|")
     for name in names:

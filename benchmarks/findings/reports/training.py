@@ -6,15 +6,12 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
+from benchmarks.findings.backend import set_up_for_small_networks
 from benchmarks.findings.data import Task
 from tb_layerlens.records.measurement import Array
 
-# Networks this small gain nothing from threads or from optimising their graphs.
-tf.config.threading.set_intra_op_parallelism_threads(1)
-tf.config.threading.set_inter_op_parallelism_threads(1)
-tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+set_up_for_small_networks()
 
 Examples = tuple[Array, Array]
 Change = Callable[[Array, Array], Examples]
@@ -58,7 +55,7 @@ class Trainer:
         metrics = ["accuracy"] if task.classes and (not loss or isinstance(loss, str)) else []
         model.compile(optimizer, loss or _usual_loss(task), metrics=metrics)
         self.train(model, x, y, batch_size=batch, epochs=epochs, callbacks=callbacks, **fitting)
-        return task.skill(np.asarray(model(held_x)))
+        return task.skill(keras.ops.convert_to_numpy(model(held_x)))
 
     def train(self, model: Any, *data: Any, callbacks: Sequence[Any] = (), **fitting: Any) -> Any:
         """Fits a compiled model, and returns its history."""

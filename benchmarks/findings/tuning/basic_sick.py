@@ -1,7 +1,7 @@
 """The plainest form of each fault."""
 
 import numpy as np
-import tensorflow as tf
+from keras import ops
 from keras.optimizers import SGD, Adam
 
 from benchmarks.findings import data, faults
@@ -119,7 +119,7 @@ def diverging_regression(trainer: Trainer) -> float:
 def mean_over_the_batch(trainer: Trainer) -> float:
     task = data.digits()
     return trainer.fit(
-        task, nets.mlp(task, [faults.apply(lambda x: 0 * x + tf.reduce_mean(x, axis=0))]), steps=80
+        task, nets.mlp(task, [faults.apply(lambda x: 0 * x + ops.mean(x, axis=0))]), steps=80
     )
 
 
@@ -158,7 +158,7 @@ def tiny_rate_in_an_lstm(trainer: Trainer) -> float:
 @CASES.add(Planted("no_gradient", ["hidden1"]))
 def stopped_gradient(trainer: Trainer) -> float:
     task = data.digits()
-    return trainer.fit(task, nets.mlp(task, [faults.apply(tf.stop_gradient)]), steps=80)
+    return trainer.fit(task, nets.mlp(task, [faults.apply(ops.stop_gradient)]), steps=80)
 
 
 @CASES.add(Planted("underflow"), policy="mixed_float16")

@@ -2,7 +2,7 @@
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 from keras.optimizers import SGD, Adam
 
 from benchmarks.findings import data, faults
@@ -17,7 +17,7 @@ CASES = Cases()
 @CASES.add()
 def binarised_straight_through(trainer: Trainer) -> float:
     task = data.wine()
-    binarise = faults.apply(lambda x: x + tf.stop_gradient(tf.sign(x) - x), "binarise")
+    binarise = faults.apply(lambda x: x + ops.stop_gradient(ops.sign(x) - x), "binarise")
     return trainer.fit(task, nets.mlp(task, [binarise], activation=None), steps=80)
 
 
@@ -31,7 +31,7 @@ def sparse_code_in_small_batches(trainer: Trainer) -> float:
 @CASES.add(Planted("no_gradient", ["conv1"]))
 def threshold_in_a_cnn(trainer: Trainer) -> float:
     task = data.images()
-    threshold = faults.apply(lambda x: (tf.sign(x - 0.1) + 1) / 2)
+    threshold = faults.apply(lambda x: (ops.sign(x - 0.1) + 1) / 2)
     return trainer.fit(task, nets.cnn(task, [threshold]), steps=60)
 
 

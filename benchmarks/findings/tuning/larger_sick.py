@@ -2,8 +2,7 @@
 
 import keras
 import numpy as np
-import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 from keras.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
 
 from benchmarks.findings import data, faults
@@ -114,7 +113,7 @@ def deep_linear_regression(trainer: Trainer) -> float:
 @CASES.add(Planted("signal_collapse", ["planted"]))
 def batch_mean_in_a_cnn(trainer: Trainer) -> float:
     task = data.images()
-    planted = faults.apply(lambda x: tf.zeros_like(x) + tf.reduce_mean(x, 0, keepdims=True))
+    planted = faults.apply(lambda x: ops.zeros_like(x) + ops.mean(x, 0, keepdims=True))
     return trainer.fit(task, nets.cnn(task, [planted]), steps=150)
 
 
@@ -166,13 +165,13 @@ def small_batches_at_a_tiny_rate(trainer: Trainer) -> float:
 @CASES.add(Planted("no_gradient", ["embed", "positions/table"]))
 def stopped_embedding(trainer: Trainer) -> float:
     task = data.tokens()
-    return trainer.fit(task, nets.transformer(task, [faults.apply(tf.stop_gradient)]), steps=60)
+    return trainer.fit(task, nets.transformer(task, [faults.apply(ops.stop_gradient)]), steps=60)
 
 
 @CASES.add(Planted("no_gradient", ["hidden1"]))
 def cast_to_integers(trainer: Trainer) -> float:
     task = data.wine()
-    planted = faults.apply(lambda x: tf.cast(tf.cast(4 * x, tf.int32), tf.float32))
+    planted = faults.apply(lambda x: ops.cast(ops.cast(4 * x, "int32"), "float32"))
     return trainer.fit(task, nets.mlp(task, [planted]), steps=40)
 
 

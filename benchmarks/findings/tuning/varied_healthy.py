@@ -1,8 +1,7 @@
 """Healthy trainings of further families, on other data."""
 
 import keras
-import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 from keras.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop, schedules
 
 from benchmarks.findings import data
@@ -51,7 +50,7 @@ def hinge_loss_that_is_met(trainer: Trainer) -> float:
 
     def hinge(y, scores):
         return keras.losses.categorical_hinge(
-            tf.one_hot(tf.cast(tf.reshape(y, [-1]), "int32"), 3), scores
+            ops.one_hot(ops.cast(ops.reshape(y, [-1]), "int32"), 3), scores
         )
 
     return trainer.fit(task, model, SGD(0.1), steps=400, loss=hinge)

@@ -2,12 +2,12 @@
 
 import keras
 import numpy as np
-import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 from keras.optimizers import SGD, Adam, RMSprop
 
 from benchmarks.findings import data, faults
 from benchmarks.findings import networks as nets
+from benchmarks.findings.backend import tensorflow
 from benchmarks.findings.case import Cases
 from benchmarks.findings.scoring import Planted
 from benchmarks.findings.training import Trainer
@@ -54,6 +54,7 @@ def nan_from_the_optimizer(trainer: Trainer) -> float:
 @CASES.add(Planted("non_finite", nan_step=123, replayable=False))
 def nan_with_random_noise(trainer: Trainer) -> float:
     task = data.wine()
+    tf = tensorflow()
     noise = faults.apply(lambda x: x + tf.random.normal(tf.shape(x), stddev=0.1), "noise")
     return trainer.fit(task, nets.mlp(task, [noise, faults.AtStep(123, faults.log_of_negative)]))
 
@@ -194,14 +195,14 @@ def fine_tuning_at_a_tiny_rate(trainer: Trainer) -> float:
 def rounded_code(trainer: Trainer) -> float:
     task = data.digits().reconstruction()
     return trainer.fit(
-        task, nets.autoencoder(task, [faults.apply(lambda x: tf.round(4 * x))]), steps=80
+        task, nets.autoencoder(task, [faults.apply(lambda x: ops.round(4 * x))]), steps=80
     )
 
 
 @CASES.add(Planted("no_gradient", ["stem"]))
 def sign_in_a_residual_network(trainer: Trainer) -> float:
     task = data.cancer()
-    return trainer.fit(task, nets.residual(task, [faults.apply(tf.sign)]), steps=80)
+    return trainer.fit(task, nets.residual(task, [faults.apply(ops.sign)]), steps=80)
 
 
 @CASES.add(Planted("underflow"), policy="mixed_float16")
@@ -211,7 +212,7 @@ def float16_with_a_tiny_loss(trainer: Trainer) -> float:
     return trainer.fit(
         task,
         model,
-        loss=lambda y, guess: 1e-6 * tf.square(y - tf.cast(guess, "float32")),
+        loss=lambda y, guess: 1e-6 * ops.square(y - ops.cast(guess, "float32")),
         auto_scale_loss=False,
         steps=80,
     )

@@ -5,11 +5,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import layers, ops
 from keras.optimizers import SGD, Adam
 
 from benchmarks.findings import data
+from benchmarks.findings.backend import tensorflow
 from benchmarks.findings.networks import autoencoder, cnn, dense, mlp, stack
 from benchmarks.findings.reports.training import Trainer, one_hot, two_classes
 
@@ -48,12 +48,12 @@ def policy_gradient(trainer: Trainer) -> float:
     for states, best in zip(
         *(np.split(a, 70) for a in task.batches(70, 256, trainer.seed)), strict=True
     ):
-        policy = np.asarray(model(states))
+        policy = ops.convert_to_numpy(model(states))
         actions = np.argmax(np.log(policy + 1e-9) + trainer.random.gumbel(size=policy.shape), -1)
         rewards = (actions == best).astype(np.float32)
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
         trainer.train(model, states, actions, sample_weight=advantages, batch_size=64)
-    return task.skill(np.asarray(model(task.test()[0])))
+    return task.skill(ops.convert_to_numpy(model(task.test()[0])))
 
 
 def reinforce_with_own_loss(trainer: Trainer) -> float:
@@ -70,10 +70,10 @@ def reinforce_with_own_loss(trainer: Trainer) -> float:
             yield x, np.eye(3, dtype=np.float32)[actions] * ((actions == y) - 0.5)[:, None]
 
     model = stack(task, *dense([32], "tanh"), last=layers.Dense(3))
-    act = tf.function(model)
+    act = tensorflow().function(model)
     model.compile(Adam(3e-3), policy_loss)
     trainer.train(model, play(), steps_per_epoch=60, epochs=5, shuffle=False)
-    return task.skill(np.asarray(model(task.test()[0])))
+    return task.skill(ops.convert_to_numpy(model(task.test()[0])))
 
 
 def denoising_autoencoder(trainer: Trainer) -> float:
@@ -109,7 +109,7 @@ def hinge_on_signed_labels(trainer: Trainer) -> float:
     task = data.cancer()
     model = stack(task, *dense([32]), last=layers.Dense(1))
     trainer.fit(task, model, loss=keras.losses.Hinge(), encode=lambda y: 2.0 * y[:, None] - 1)
-    return task.skill(np.asarray(model(task.test()[0])) > 0)
+    return task.skill(ops.convert_to_numpy(model(task.test()[0])) > 0)
 
 
 def heavy_dropout(trainer: Trainer) -> float:

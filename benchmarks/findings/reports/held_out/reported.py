@@ -41,7 +41,7 @@ def swapped_loss_arguments(trainer: Trainer, fixed: bool) -> float:
 
     model = mlp(task)
     trainer.fit(task, model, Adam(3e-3), detection, validation=None)
-    held = np.asarray(model(task.test()[0]))
+    held = ops.convert_to_numpy(model(task.test()[0]))
     return task.skill(np.c_[held[:, 0], held[:, 1:] * (held[:, :1] > 0.5)])
 
 

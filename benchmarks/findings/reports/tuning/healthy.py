@@ -5,11 +5,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import layers, ops
 from keras.optimizers import Adam
 
 from benchmarks.findings import data
+from benchmarks.findings.backend import tensorflow
 from benchmarks.findings.data import Task
 from benchmarks.findings.networks import autoencoder, dense, head, mlp, stack
 from benchmarks.findings.reports.training import Trainer, one_hot, regression
@@ -46,6 +46,7 @@ def class_weights(trainer: Trainer) -> float:
 
 def adversarial_pair(trainer: Trainer) -> float:
     """The skill is the share of the gap to the data's means and spreads that was closed."""
+    tf = tensorflow()
     real = trainer.random.normal([2, -1], [0.5, 0.3], (3200, 2)).astype(np.float32)
     noise = trainer.random.normal(size=(3200, 4)).astype(np.float32)
 
@@ -71,7 +72,7 @@ def adversarial_pair(trainer: Trainer) -> float:
             return {"g_loss": forged, "d_loss": judged}
 
     def gap() -> float:
-        made = np.asarray(model.forger(noise))
+        made = ops.convert_to_numpy(model.forger(noise))
         return float(np.hypot(made.mean(0) - real.mean(0), made.std(0) - real.std(0)).mean())
 
     model = Pair()
@@ -88,14 +89,14 @@ def q_learning_by_single_fits(trainer: Trainer) -> float:
     model.compile(Adam(0.02), "mse")
     for _ in range(70):
         at, action = trainer.random.integers(1, 6, 32), trainer.random.integers(2, size=32)
-        values, reached = np.array(model(cells)), at + 2 * action - 1
+        values, reached = ops.convert_to_numpy(model(cells)).copy(), at + 2 * action - 1
         worth = np.r_[1, 0.8 * values[1:6].max(1), 5]
         targets = values[at]
         targets[np.arange(32), action] = worth[reached]
         trainer.train(model, cells[at], targets)
     worth = np.r_[1, 5 * 0.8 ** np.arange(5, -1, -1)]
     true = np.c_[worth[:5], worth[2:]]
-    return 1 - np.mean((np.asarray(model(cells))[1:6] - true) ** 2) / true.var()
+    return 1 - np.mean((ops.convert_to_numpy(model(cells))[1:6] - true) ** 2) / true.var()
 
 
 def autoencoder_on_grey_levels(trainer: Trainer) -> float:

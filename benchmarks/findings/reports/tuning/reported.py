@@ -191,10 +191,10 @@ def collapsed_embeddings(trainer: Trainer, fixed: bool) -> float:
 
     model = stack(task, *dense([64, 64]), last=layers.Dense(8))
     trainer.fit(task, model, Adam(0.003 if fixed else 0.05), hardest_triplets, steps=600, batch=64)
-    points = np.asarray(model(task.x))
+    points = ops.convert_to_numpy(model(task.x))
     centres = np.stack([points[task.y == digit].mean(0) for digit in range(10)])
     return task.skill(
-        -np.linalg.norm(np.asarray(model(task.test()[0]))[:, None] - centres, axis=-1)
+        -np.linalg.norm(ops.convert_to_numpy(model(task.test()[0]))[:, None] - centres, axis=-1)
     )
 
 

@@ -1,0 +1,34 @@
+"""What the cases need of Keras' back end, which `KERAS_BACKEND` chooses."""
+
+from typing import Any
+
+
+class OnlyOnTensorFlowError(Exception):
+    """The case has a hand-written step, and is left out on the other back ends."""
+
+
+def tensorflow() -> Any:
+    if _backend() != "tensorflow":
+        raise OnlyOnTensorFlowError
+    import tensorflow
+
+    return tensorflow
+
+
+def set_up_for_small_networks() -> None:
+    """They gain nothing from threads or from optimising their graphs."""
+    if _backend() == "tensorflow":
+        config = tensorflow().config
+        config.threading.set_intra_op_parallelism_threads(1)
+        config.threading.set_inter_op_parallelism_threads(1)
+        config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    elif _backend() == "torch":
+        import torch
+
+        torch.set_num_threads(1)
+
+
+def _backend() -> str:
+    import keras  # Scoring logs that are there already does without it.
+
+    return str(keras.backend.backend())
