@@ -250,7 +250,7 @@ class Evidence:
         # A bias that has no gradient by construction stays constant in a trained model too.
         moves = largest(weights["std"]) > 0
         vectors = trained & ~self.is_kernel
-        is_fresh = constant | self._has_pytorchs_first_values
+        is_fresh = constant | (first(weights.rms) == 0) | self._has_pytorchs_first_values
         return bool((vectors & constant & moves).any() or is_fresh[vectors].all())
 
     @cached_property

@@ -129,7 +129,7 @@ def origin_in_logs(data: RunData, seen: Scan) -> Origin:
 
     spoilt = {Key(name, kind): value for kind in bad for name, value in bad[kind].items()}
     losses = [float(v[0]) for name, (_, v) in data.metrics([step]).items() if is_loss(name)]
-    is_blind, is_hidden = _is_blind(data, step), HIDDEN_PASS in data.absences.values()
+    is_blind, is_hidden = shows_no_layer(data, step), HIDDEN_PASS in data.absences.values()
     faults = Faults(step, spoilt, losses, is_blind=is_blind, hides_backward_pass=is_hidden)
     locator = Locator(faults, data.series, data.structure)
     return locator.old_damage() or _unless_added_before(data, locator.find())
@@ -143,7 +143,7 @@ def _unless_added_before(data: RunData, found: Origin) -> Origin:
     return found if {*range(first, found.first_step)} <= adding else unseen_sums(first, found)
 
 
-def _is_blind(data: RunData, step: int) -> bool:
+def shows_no_layer(data: RunData, step: int) -> bool:
     """Whether the model has layers, and the step the output of none."""
     has_layers = any(key.kind == ACTIVATION for key in (*data.series, *data.absences))
     return has_layers and not data.table(ACTIVATION, (), steps=[step]).present.any()

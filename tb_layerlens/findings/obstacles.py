@@ -20,7 +20,7 @@ _NEVER_LINEAR = (LayerRole.CUSTOM, LayerRole.RECURRENT, LayerRole.ATTENTION)
 def flaws(evidence: Evidence) -> Iterator[str]:
     """Those that training hardly makes up for."""
     yield from in_the_weights(evidence)
-    yield from _oversized(evidence)
+    yield from oversized(evidence)
     model, dense = evidence.model, _dense_layers(evidence)
     hidden = [name for name in dense if not model.is_output(name)]
     if hidden and _is_linear(evidence):
@@ -89,7 +89,7 @@ def in_the_weights(evidence: Evidence) -> Iterator[str]:
         )
 
 
-def _oversized(evidence: Evidence) -> Iterator[str]:
+def oversized(evidence: Evidence) -> Iterator[str]:
     model, weights = evidence.model, evidence[WEIGHT]
     sizes = first(weights["std"])
     for row in where(evidence.is_kernel) if evidence.starts_untrained else ():

@@ -16,6 +16,9 @@ WORDS = {
     "mean_absolute_error": "nn.L1Loss",
     ", or pass from_logits=False": ": this loss applies its own",
     "no activation and the loss from_logits=True": "no activation and nn.BCEWithLogitsLoss",
+    "give the loss from_logits=True, which keeps the gradient": (
+        "use a loss that takes logits, such as nn.CrossEntropyLoss or nn.BCEWithLogitsLoss"
+    ),
     'one, such as "relu"': "one, such as nn.ReLU",
     'Use "relu"': "Use nn.ReLU",
     "Lower its rate to": "Lower its p to",

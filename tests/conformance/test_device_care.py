@@ -140,6 +140,18 @@ def test_so_is_a_step_of_torch_compile(tmp_path, waited_for):
     assert not any(6 * (step + 1) in waited_for[step] for step in range(1, 7))
 
 
+@pytest.mark.skipif(BACKEND != "torch", reason="It is about PyTorch.")
+def test_logging_every_compiled_step_is_no_advice_for_a_nan(tmp_path):
+    import torch
+
+    case = Case(compile={"jit_compile": True}, optimizer=lambda: keras.optimizers.SGD(1e10))
+    with torch.compiler.set_stance("force_eager"):
+        case.train(lens(tmp_path, every=100))
+    (finding,) = (one for one in ll.diagnose(tmp_path) if one.rule == "non_finite")
+    assert finding.step > 0
+    assert "one plain forward and backward pass" in finding.advice
+
+
 def fail_once(monkeypatch, owner, name, after=0):
     original, calls = getattr(owner, name), iter(range(10**6))
 

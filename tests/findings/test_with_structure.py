@@ -113,6 +113,10 @@ def test_dead_layers_on_separate_branches_are_separate_findings(found):
     assert [layer for _, _, layer in found(changes, CHAIN, functions)] == ["a"]
 
 
+def test_dead_units_that_lead_to_no_loss_are_left_alone(found):
+    assert found({"gate activation": dead(20)}, [*CHAIN, "b gate"], {"gate": "relu"}) == []
+
+
 def test_a_partly_dead_frozen_layer_is_left_alone(found):
     frozen = {Key("a/kernel", kind): FROZEN for kind in ("weight_gradient", "update")}
     assert found({"a activation": dead(19)}, CHAIN, {"a": "relu"}, absences=frozen) == []
@@ -129,6 +133,21 @@ def test_a_confident_output_is_not_saturated_but_a_hidden_layer_is(found):
 
     assert found({"out activation": hard}, CHAIN, {"out": "tanh"}) == []
     assert found({"b activation": hard}, CHAIN, {"b": "tanh"}) == [("warning", "saturation", "b")]
+
+
+@pytest.mark.parametrize("start", [0, 40])
+def test_predictions_of_0_and_1_are_saturated_once_errors_get_no_gradient(found, start):
+    def sure(values, step):
+        chances = np.exp((values - values.max(1, keepdims=True)) * (1e6 if step >= start else 1))
+        return chances / chances.sum(1, keepdims=True)
+
+    confident, functions = {"out activation": sure}, {"out": "softmax"}
+    assert found(confident, CHAIN, functions) == []
+    stuck = confident | {"* weight_gradient": lambda values, step: values * (step < start)}
+    assert found(stuck, CHAIN, functions, flat) == [("warning", "saturation", "out")]
+    assert found.last[0].step == start
+    assert ("Lower the learning rate" in found.last[0].advice) == bool(start)
+    assert found(stuck, CHAIN, functions, lambda step: {"loss": 2.0 if step < 3 else 1e-7}) == []
 
 
 def test_a_scaled_down_branch_is_fine_but_a_scaled_down_trunk_is_not(found):

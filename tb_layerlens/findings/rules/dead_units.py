@@ -107,6 +107,8 @@ def _batch_size(evidence: Evidence, series: Series, row: int) -> int:
 
 def _severity(evidence: Evidence, series: Series, dead: Array, at: int) -> Severity | None:
     model, limit = evidence.model, evidence.limits.dead_share
+    if model.is_aside(series.name):
+        return None
     if not model.is_learned(series.name):  # A frozen base has many units that its new data lacks.
         return WARNING if dead.all() and not model.is_bypassed(series.name) else None
     if dead.all():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tb_layerlens.findings import lost_loss
 from tb_layerlens.findings.finding import ERROR, NOTE, Finding
-from tb_layerlens.findings.non_finite_steps import Scan, origin_in_logs, scan
+from tb_layerlens.findings.non_finite_steps import Scan, origin_in_logs, scan, shows_no_layer
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.records import origin as stages
 from tb_layerlens.records.format import ORIGIN
@@ -73,13 +73,15 @@ def examine(data: RunData, origin: Origin | None = None) -> Breakdown:
         sound = sound[: bisect.bisect_left(sound, origin.first_step)]
     key = Key(origin.name or "", origin.kind or "")
     shown = key if key in data.series else None
+    logged_before = data.steps[max(bisect.bisect_right(data.steps, origin.last_step) - 1, 0)]
+    is_hidden = origin.is_hidden or shows_no_layer(data, logged_before)
     finding = Finding(
         RULE,
         ERROR,
         origin.layer,
         origin.first_step,
         origin.sentence(),
-        _ADVICE.get(origin.stage, _ADVICE_IF_HIDDEN if origin.is_hidden else _ADVICE_IF_UNKNOWN),
+        _ADVICE.get(origin.stage, _ADVICE_IF_HIDDEN if is_hidden else _ADVICE_IF_UNKNOWN),
         last_step=origin.last_step if origin.last_step != origin.first_step else None,
         name=shown and shown.name,
         kind=shown and shown.kind,

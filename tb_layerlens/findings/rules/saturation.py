@@ -11,6 +11,7 @@ from tb_layerlens.findings.arrays import largest, smallest, where
 from tb_layerlens.findings.causes import Cause, Suspect
 from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.findings.finding import NOTE, WARNING, Severity, shown_by
+from tb_layerlens.findings.stuck_predictions import stuck_predictions
 from tb_layerlens.findings.wording import since, with_loss
 from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.measurement import ALL_VALUES, NEAR_ONE, NEAR_ZERO, Array
@@ -28,6 +29,12 @@ _MOST_LAYERS = 24
 
 
 def check(evidence: Evidence) -> Iterator[Suspect]:
+    stuck = {one.finding.name: one for one in stuck_predictions(evidence, RULE)}
+    yield from stuck.values()
+    yield from (one for one in _units_at_their_limits(evidence) if one.finding.name not in stuck)
+
+
+def _units_at_their_limits(evidence: Evidence) -> Iterator[Suspect]:
     outputs = evidence[ACTIVATION]
     low, high = smallest(outputs["min"]), largest(outputs["max"])
     one_sided = low >= 0

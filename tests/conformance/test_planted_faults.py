@@ -1,0 +1,55 @@
+"""A few of the benchmark's Keras trainings, to keep the rules and the capture in step."""
+
+import pytest
+
+import tb_layerlens as ll
+from benchmarks.findings import data, faults, networks, tuning
+from benchmarks.findings.scoring import LEAST_SKILL
+from benchmarks.findings.training import Trainer
+from tests.conformance.autodiff import BACKEND
+from tests.conformance.oracle import fresh
+
+pytestmark = pytest.mark.slow
+
+NAMES = [
+    "nan_in_the_forward_pass",
+    "mostly_dead_midway",
+    "saturated_by_large_inputs",
+    "tiny_weights",
+    "adam_at_a_third",
+    "stopped_gradient",
+    "float16_without_scaling",
+    *["python_number_in_each_step"] * (BACKEND == "tensorflow"),
+    "residual_with_zero_scales",
+    "mixed_float16",
+]
+
+
+def faults_in(folder):
+    return [finding for finding in ll.diagnose(folder) if finding.severity != "note"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_planted_cause_is_the_only_fault(name, tmp_path):
+    (case,) = (case for case in tuning.CASES if case.name == name)
+    skill = case.train(Trainer(str(tmp_path), 0, {}))
+    found = faults_in(tmp_path)
+    if case.planted:
+        assert len(found) == 1
+        assert case.planted.is_first_of(found)
+        assert case.planted.nan_step is None or case.planted.step_is_right(found)
+    else:
+        assert skill >= LEAST_SKILL
+        assert found == []
+
+
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="Its cross-entropy looks through to logits.")
+@pytest.mark.parametrize("load", [data.digits, data.cancer], ids=["softmax", "sigmoid"])
+def test_huge_weights_behind_a_loss_that_clips(tmp_path, load):
+    task = load()
+    model = fresh(lambda: networks.mlp(task, widths=[48] * 8, **faults.normal(1)))
+    Trainer(str(tmp_path), 0, {}).fit(task, model, steps=30)
+    (finding,) = faults_in(tmp_path)
+    assert (finding.rule, finding.layer, finding.step) == ("saturation", "head", 0)
+    assert "hidden1/kernel starts with a spread of" in finding.advice
+    assert "from_logits=True" in finding.advice
