@@ -73,6 +73,10 @@ class NanWatch:
                 recent.restart(stop)
         return self._investigate(first, stop, observed, record) if is_suspect else None
 
+    def shows_nan(self, observed: ObservedStep) -> bool:
+        spoilt = self._spoilt(self._recorder.record_all_layers(observed, self.recent.first))
+        return "NaN" in (*spoilt.values(), *(one.value for one in self._bad_inputs(observed)))
+
     def is_check_due(self, stop: int) -> bool:
         return stop - self.recent.first >= CHECK_EVERY or self.recent.history.is_full
 

@@ -121,7 +121,8 @@ class SeriesList:
                     self._add(series, _simplest(pooled))
                     self.outputs.append((Key(name, kind), pooled))
                 elif isinstance(seen[0], Absence):
-                    self.absences[Key(name, kind)] = seen[0]
+                    is_vague = seen[0] is measurement.NO_TAPE
+                    self.absences[Key(name, kind)] = (is_vague and self._unseen) or seen[0]
 
     def _add_uncalled(self, named: NamedOutline, tree: ModelTree, layers: Selection) -> None:
         called = {call.layer for call in named.calls}

@@ -1,12 +1,14 @@
 """The core's driver: it has the steps that are due logged, and the others watched."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from tb_layerlens.capture.continuity import Conditions, Outset, Training, latest_training
+from tb_layerlens.capture.nan_watch import NanWatch
 from tb_layerlens.capture.observed import Loss, ObservedStep
 from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.capture.telling import Teller
@@ -139,11 +141,35 @@ class Session:
 
     def end_step(self, result: object, count: int = 1) -> None:
         failure, self._failed_to_begin = self._failed_to_begin, None
-        observed, record = ObservedStep(), None
+        observed = ObservedStep()
         try:
             observed = observed if failure else self._observer.end(result)
         except Exception as error:
             failure = error
+        self._take(observed, count, failure)
+
+    def end_broken_step(self, look: Callable[[], ObservedStep | None]) -> None:
+        """After `cancel_step`: takes the step after all if a NaN broke it off, as PyTorch's can.
+
+        `look` gives None if something else did. Nothing here may hide the step's own error.
+        """
+        observed = None
+        with contextlib.suppress(Exception):  # After another error, looking may fail too.
+            observed = look()
+        if observed:
+            observed.losses, observed.is_unplanned = [math.nan], True
+            with Failures(strict=False).guard("trace a NaN or a spike"):
+                self._take(observed, 1, None)
+                if training := self._training:
+                    step = training.step - 1
+                    training.note(step, f"Step {step:,} broke off, and its loss counts as NaN.")
+
+    def shows_nan(self, observed: ObservedStep) -> bool:
+        """Whether a logged step that has no loss holds one."""
+        return NanWatch(self._recorder, self.step).shows_nan(observed)
+
+    def _take(self, observed: ObservedStep, count: int, failure: Exception | None) -> None:
+        record = None
         try:
             training = self._training or self._start(observed)
         except Exception as error:

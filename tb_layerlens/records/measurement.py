@@ -200,5 +200,6 @@ INNER_GRADIENT = Absence(
     "inner_graph", "not logged: any gradient is taken inside a loop or a function of its own"
 )
 HIDDEN_PASS = Absence("inner_graph", "not logged: the backward pass is hidden")
+BROKEN_OFF = Absence("broken_off", "not logged: the step broke off at a NaN")
 NOT_CALLED = Absence("not_called", "not logged: the step did not call this layer")
 OTHER_LOSS = Absence("other_loss", "no gradient: only another network's loss depends on this call")

@@ -370,3 +370,53 @@ def test_a_further_fit_of_a_spoilt_model_does_not_name_a_second_origin(tmp_path)
         model.fit(*data(), batch_size=BATCH, shuffle=False, verbose=0, callbacks=[lens])
     (document,) = data_of(ll.read(tmp_path)).documents("origin")
     assert place(Origin.from_json(document.body)) == ("forward", "trap")
+
+
+def broken_off(tmp_path, make, x, match="between 0 and 1", **options):
+    """Trains with and without LayerLens until PyTorch raises, and gives the findings."""
+    states, y = [], (data()[1] > 0).astype("float32")
+    for callbacks in ([], [ll.LayerLens(tmp_path, strict=True, **{"every": 10, **options})]):
+        model = fresh(lambda: keras.Sequential([make(), layers.Activation("sigmoid")]))
+        model.compile("adam", "binary_crossentropy")
+        with pytest.raises(RuntimeError, match=match):
+            model.fit(x, y, BATCH, shuffle=False, verbose=0, callbacks=callbacks)
+        states.append([v.numpy() for v in (*model.variables, *model.optimizer.variables)])
+    assert_same_weights(*states)
+    return [one for one in ll.diagnose(tmp_path) if one.severity != "note"]
+
+
+on_torch = pytest.mark.skipif(BACKEND != "torch", reason="Only its losses refuse a NaN.")
+
+
+@on_torch
+@pytest.mark.parametrize("options", [{}, {"every": 1}, {"every": 1, "layers": ".*/out"}], ids=str)
+@pytest.mark.parametrize(
+    ("stage", "trap"), [("forward", forward_trap), ("backward", backward_trap)]
+)
+def test_a_loss_that_raises_at_a_nan(tmp_path, capsys, stage, trap, options):
+    (finding,) = broken_off(tmp_path, trapped(trap), data()[0], **options)
+    assert (finding.rule, finding.layer, finding.step) == ("non_finite", "functional/trap", STEP)
+    assert f"trap, {stage} pass, step {STEP}." in capsys.readouterr().out
+
+
+@on_torch
+@pytest.mark.parametrize("trace_nan", [True, False])
+def test_a_first_step_that_raises_at_a_nan(tmp_path, trace_nan):
+    x = data()[0]
+    x[1, 2] = np.nan
+    (finding,) = broken_off(tmp_path, trapped(forward_trap), x, trace_nan=trace_nan)
+    assert (finding.step, "already in the input" in finding.message) == (0, True)
+
+
+@on_torch
+def test_another_error_is_no_nan_and_runs_nothing_again(tmp_path):
+    calls = []
+
+    def refusing(h, gate):
+        if h.device.type != "meta" and not gate.all():
+            calls.append(gate)
+            raise RuntimeError("a zero")
+        return h
+
+    assert broken_off(tmp_path, trapped(refusing), data()[0], "a zero") == []
+    assert (len(calls), ll.read(tmp_path).steps) == (2, [0, 10])

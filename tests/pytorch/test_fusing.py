@@ -142,3 +142,19 @@ def test_for_an_h100_it_stores_no_operand_and_takes_few_launches():
             assert 0 < program.launches <= 16, program[1:]
         """
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
+
+
+def test_compiling_leaves_the_checks_of_distributions_on():
+    """In a process of its own, since only the first compilation turns them off."""
+    script = """if True:
+        import functools, torch
+        from tb_layerlens.backends.torch import fusing, kernel
+
+        torch.compile = functools.partial(torch.compile, backend=lambda graph, *_, **__: graph)
+        fusing._PIECES_BEFORE_COMPILING = 0
+        kernel.summarize(torch.ones(512, 512), None, None, None)
+        assert fusing._compiled
+        torch.distributions.Normal(float("nan"), 1.0)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "ValueError: Expected parameter loc" in done.stderr

@@ -166,6 +166,7 @@ def test_a_sweep_that_closes_nothing_keeps_no_model_alive(tmp_path):
         model = mlp()
         lens = attach(model, tmp_path / str(trial))
         train(model, adam(model), batches(2))
+        model(batches(1)[0][0])
         models.append(weakref.ref(model))
     lens.close()
     gc.collect()

@@ -1,6 +1,10 @@
 """The origin of a NaN that is made between logged steps."""
 
+import contextlib
+import copy
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -129,3 +133,83 @@ def test_a_spike_between_logged_steps_is_logged_at_its_step(tmp_path):
     assert logged.steps[:3] == [0, 55, 56]
     assert logged.stats("input", "input", 55).std > 200
     assert logged.stats("0/weight", "weight_gradient", 55).count == 96
+
+
+def chances(p, y):
+    return F.binary_cross_entropy(p.sigmoid(), F.one_hot(y, 3).float())
+
+
+def checked(p, y):
+    loss = F.cross_entropy(p, y)
+    if not loss.isfinite():
+        raise SystemExit("The loss is NaN.")
+    return loss
+
+
+def sampling():
+    """It raises within the forward pass."""
+    draw = Net(lambda m, x: torch.distributions.Normal(x, 1.0, True).rsample())
+    return nn.Sequential(*logarithm(), draw)
+
+
+@pytest.mark.parametrize("every", [100, 1])
+@pytest.mark.parametrize(
+    ("make", "loss_of", "error"),
+    [
+        (logarithm, chances, RuntimeError),
+        (logarithm, checked, SystemExit),
+        (sampling, F.cross_entropy, ValueError),
+    ],
+)
+def test_a_loop_that_ends_before_the_backward_pass(tmp_path, capsys, make, loss_of, error, every):
+    model, data = make(), spoilt(-60)
+    plain, random = copy.deepcopy(model), torch.get_rng_state()
+    with pytest.raises(error):
+        train(plain, torch.optim.SGD(plain.parameters(), 0.01), data, loss_of)
+    torch.set_rng_state(random)
+    with pytest.raises(error):
+        run(model, tmp_path, data, loss_of, every=every)
+    torch.testing.assert_close(
+        model.state_dict(), plain.state_dict(), rtol=0, atol=0, equal_nan=True
+    )
+    found = origin_in(tmp_path)
+    assert (found.stage, found.layer) == ("forward", "1")
+    assert found.sentence() in capsys.readouterr().out
+    assert [one.rule for one in ll.diagnose(tmp_path) if one.severity != "note"] == ["non_finite"]
+    (problem,) = ll.read(tmp_path).problems
+    assert f"Step {AT} broke off" in str(problem)
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_a_loop_that_ends_long_before_its_lens(tmp_path, in_parts):
+    def main():
+        model = logarithm()
+        lenses.append(attach(model, tmp_path, every=100))
+        called = (lambda x: model[2:](model[1](x))) if in_parts else model
+        train(called, torch.optim.SGD(model.parameters(), 0.01), spoilt(-60), checked)
+
+    lenses = []
+    with contextlib.suppress(SystemExit):
+        main()
+    gc.collect()
+    lenses[0].close()
+    assert origin_in(tmp_path).layer == "1"
+
+
+def test_passes_that_go_nowhere_are_not_piled_up(tmp_path):
+    model, batches_seen = mlp(), []
+    with attach(model, tmp_path, every=100):
+        train(model, torch.optim.SGD(model.parameters(), 0.01), batches(2))
+        for _ in range(6):
+            model(x := torch.randn(8, 6))
+            batches_seen.append(weakref.ref(x))
+        assert [one() is None for one in batches_seen] == [True] * 5 + [False]
+
+
+def test_a_last_pass_without_a_nan_is_no_step(tmp_path):
+    model, data = mlp(), batches(3)
+    with attach(model, tmp_path, every=1):
+        train(model, torch.optim.SGD(model.parameters(), 0.01), data)
+        model(data[0][0])
+    run = ll.read(tmp_path)
+    assert (run.steps, run.problems) == ([0, 1, 2], [])

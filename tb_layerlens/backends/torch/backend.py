@@ -47,7 +47,11 @@ class Fit:
         logs = {}
         for index, data in enumerate(args[0]):
             step = functools.partial(self._observer.run, lambda one: train([one]), data)
-            logs = session.run(step, is_first=index == 0)
+            try:
+                logs = session.run(step, is_first=index == 0)
+            except Exception as error:
+                session.end_broken_step(functools.partial(self._observer.broken_step, error))
+                raise
         return logs
 
     def validate(self, session: Session, test: Any, args: Any) -> Any:

@@ -87,10 +87,11 @@ def _run_compiled(form: _Form, ops: Ops, runs: Source, sample: Any) -> Any:
         if form not in _compiled:
             # The compiler keeps only a few compilations for each code object.
             own = types.FunctionType(_totals.__code__.replace(), globals())
-            function = torch.compile(own, fullgraph=True, options=_OPTIONS)
             # It tunes for the first shape that it sees.
             first = [private.with_open_sizes(form.example()) for _ in range(1 + form.is_change)]
-            function(ops, Source(first[0], None, *first[1:]), sample.detach())
+            with private.checks_kept():
+                function = torch.compile(own, fullgraph=True, options=_OPTIONS)
+                function(ops, Source(first[0], None, *first[1:]), sample.detach())
             _compiled[form] = function
         return _compiled[form](ops, runs, sample.detach())
 

@@ -1,10 +1,12 @@
 """The core's `Observer` for PyTorch's steps."""
 
+import functools
 import gc
 import math
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tb_layerlens.backends import hooks, random_numbers
 from tb_layerlens.backends.keras import private
@@ -25,6 +27,7 @@ from tb_layerlens.backends.torch.history import (
     undoing_passes,
 )
 from tb_layerlens.backends.torch.listener import BACKWARD_TARGETS, TorchListener
+from tb_layerlens.backends.torch.ops import tensors_in
 from tb_layerlens.backends.torch.outliner import TorchOutliner, TorchSlots
 from tb_layerlens.backends.torch.private import local_part, worker, workers
 from tb_layerlens.backends.torch.workers import own_part
@@ -32,6 +35,7 @@ from tb_layerlens.capture.device.shortage import TooLargeError
 from tb_layerlens.capture.observed import Feed, ObservedStep
 from tb_layerlens.capture.protocols import NoHistory
 from tb_layerlens.failures import cause_of
+from tb_layerlens.records.measurement import BROKEN_OFF
 from tb_layerlens.records.sharing import Sharing
 
 _COMPILED = "the step is compiled with torch.compile, which hooks would change"
@@ -43,6 +47,13 @@ _FOLLOWED_STEPS = 8
 
 class _Replaying(TorchListener, random_numbers.StandInRandom):
     pass
+
+
+class _Broken(NamedTuple):
+    """A step that has raised before it changed a weight."""
+
+    data: Any
+    see: Callable[[], ObservedStep]
 
 
 class TorchObserver(DenseObserver):
@@ -58,6 +69,7 @@ class TorchObserver(DenseObserver):
         obstacle = _SEVERAL_WORKERS if self.workers > 1 else self._why_unseen
         self.history = NoHistory(obstacle) if obstacle else self._kept
         self._step: Callable[[Any], Any] = lambda _: None
+        self._broken: _Broken | None = None
         self._trainable: list[Any] | None = None
         self._too_large = math.inf
         """The bytes of the smallest batch for whose logged step the device had no room."""
@@ -87,7 +99,7 @@ class TorchObserver(DenseObserver):
         self._kept.was_set_from_outside = True
 
     def run(self, step: Callable[[Any], Any], data: Any) -> Any:
-        self._step = step
+        self._step, self._broken = step, None
         try:
             self._kept.add(data)
         except Exception as error:
@@ -97,6 +109,10 @@ class TorchObserver(DenseObserver):
         if self._kept.steps == 1:
             self._kept.after_step(self.optimizers)
         return logs
+
+    def broken_step(self, error: Exception) -> ObservedStep | None:
+        """The step that has raised `error`, if a NaN was the cause."""
+        return self._broken.see() if self._broken and _was_about_a_nan(error) else None
 
     def _run_again(self, data: Any, logged: bool, thoroughly: bool) -> ObservedStep:
         settings = self.settings
@@ -135,7 +151,14 @@ class TorchObserver(DenseObserver):
                 with listener.active(self._hooks[logged, is_again]):
                     logs = self._step(data)
             except Exception as error:
-                if not undo or listener.has_applied or not self.arrays.is_out_of_memory(error):
+                is_full = self.arrays.is_out_of_memory(error)
+                if not (is_full or listener.has_applied):
+                    see = functools.partial(self._as_far_as_it_got, observed, listener, slots, data)
+                    if not is_again:
+                        self._broken = _Broken(data, see)
+                    elif self._broken and data is self._broken.data:
+                        return None, see()
+                if not (undo and is_full) or listener.has_applied:
                     raise
                 why = cause_of(TooLargeError())
             if why and undo:
@@ -164,6 +187,17 @@ class TorchObserver(DenseObserver):
             return logs, self._complete(observed, seen, data, logs, totals)
         except Exception as error:
             return logs, error
+
+    def _as_far_as_it_got(
+        self, observed: ObservedStep, listener: TorchListener, slots: TorchSlots | None, data: Any
+    ) -> ObservedStep:
+        if slots:
+            seen = self._outline(listener, slots, data)
+            assert seen.outline
+            seen = seen._replace(outline=replace(seen.outline, unseen=BROKEN_OFF), losses=())
+            self._complete(observed, seen, data, {})
+        observed.losses, observed.batch = [math.nan], functools.partial(name_batch, data, DIALECT)
+        return observed
 
     def _totals_in_case(self) -> Late | None:
         """For a step that may hide its loss. The first one's stay on the device unless it does."""
@@ -196,6 +230,13 @@ class TorchObserver(DenseObserver):
 
         outliner = TorchOutliner(sightings, slots)
         return outline_of(sightings, outliner, feeds, False, listener.follows_ops)
+
+
+def _was_about_a_nan(error: Exception) -> bool:
+    """Whether the function that raised it held one."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    tensors = tensors_in(list(frame.f_locals.values()))
+    return any(one.isnan().any() for one in tensors if DIALECT.is_dense(one))
 
 
 def _own_part_of(variable: Any) -> Any:

@@ -71,6 +71,16 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
     skip_code(function.__code__)
 
 
+@contextlib.contextmanager
+def checks_kept() -> Iterator[None]:
+    """A process's first compilation turns off the checks of `torch.distributions` for good."""
+    checks = torch.distributions.Distribution._validate_args
+    try:
+        yield
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(checks)
+
+
 def with_open_sizes(tensor: Any) -> Any:
     """Marks them for the compiler. `dynamic=True` would take equal sizes for one."""
     torch._dynamo.mark_dynamic(tensor, [at for at, size in enumerate(tensor.shape) if size > 1])

@@ -17,6 +17,7 @@ from tb_layerlens.backends.torch.modules.step import Step
 from tb_layerlens.backends.torch.modules.tree import Node
 from tb_layerlens.backends.torch.modules.validation import Validation
 from tb_layerlens.backends.torch.ops import tensors_in
+from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.session import Session
 from tb_layerlens.errors import LayerLensError
 from tb_layerlens.failures import Failures
@@ -77,9 +78,23 @@ class LoopFollower(Follower):
             step.take_rest()
             self._end()
         elif step:
-            self._cancel()
+            self.break_off()
             if step.phases and not (self._has_stepped or has_failed):
                 self._failures.report("find a training step", LayerLensError(_NO_OPTIMIZER))
+
+    def break_off(self) -> None:
+        """The loop has ended amid a step, which it may have done because of a NaN."""
+        if (step := self._step) and not step.stepped:
+            self._cancel()
+            self._session.end_broken_step(functools.partial(self._if_spoilt, step))
+
+    def let_go_of_model(self) -> None:
+        if self._step:
+            self._step.forget_pending_passes()
+
+    def _if_spoilt(self, step: Step) -> ObservedStep | None:
+        observed = self._observer.run_broken_step(step)
+        return observed if observed and self._session.shows_nan(observed) else None
 
     def notice_update(self) -> None:
         """Ends the step if the loop has changed the weights by hand."""

@@ -36,13 +36,16 @@ class Lens(Handle):
     ) -> None:
         self._tree = tree = ModuleTree(module)
         for earlier in list(_open):  # As in a notebook's cell that is run again, or in a sweep.
+            earlier._follower.let_go_of_model()
             if earlier._tree.root.module in (None, tree.root.module):
                 earlier.close()
         failures, observer = Failures(options.strict), ModuleObserver(tree, options, optimizers)
         session = Session(observer.recorder, options, failures, tree.root.module, about=about)
         super().__init__(session, failures)
         self._process = os.getpid()
-        self._follower = LoopFollower(observer, session, failures, eager, counts_turns)
+        self._follower: LoopFollower = LoopFollower(
+            observer, session, failures, eager, counts_turns
+        )
         self._shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         interception.add(self._follower)
         _open.append(self)
@@ -68,11 +71,13 @@ class Lens(Handle):
         self._session.begin_epoch()
         self._follower.prepare()
 
-    def _after_cell(self, _: object) -> None:
+    def _after_cell(self, result: Any) -> None:
         """A notebook's process lives on, and its tab should not wait for that to end."""
         with self._failures.guard("write the logs"):
             self._follower.notice_update()
             self._follower.validation.end()
+            if result and result.error_in_exec:
+                self._follower.break_off()
             self._session.flush()
 
     def _close(self, has_failed: bool) -> None:

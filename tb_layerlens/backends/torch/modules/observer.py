@@ -19,7 +19,7 @@ from tb_layerlens.capture.observed import ObservedStep, Outline, SpoiltGradients
 from tb_layerlens.capture.protocols import Counts, History, LossScale
 from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.options import Options
-from tb_layerlens.records.measurement import Absence
+from tb_layerlens.records.measurement import BROKEN_OFF, Absence
 from tb_layerlens.records.sharing import Sharing
 from tb_layerlens.records.step import Document
 
@@ -83,6 +83,14 @@ class ModuleObserver:
 
     def end(self, result: object) -> ObservedStep:
         step, self.step = self.step, Step(self.setting)
+        return self._observed(step)
+
+    def run_broken_step(self, step: Step) -> ObservedStep | None:
+        with private.without_modes():
+            again = step.run_pending_passes()
+        return self._observed(again) if again else None
+
+    def _observed(self, step: Step) -> ObservedStep:
         step.close()
         if step.failure:
             raise step.failure
@@ -95,7 +103,7 @@ class ModuleObserver:
         observed.counts_before = step.counts_before
         observed.batch = lambda: [("target", one) for one in step.targets]
         earlier, self._earlier = self._earlier, _Unread(step.unread_sum, step.clipping)
-        if step.is_suspect and len(step.stepped) == 1:
+        if step.is_suspect and len(step.stepped) <= 1:
             observed.spoilt_before = earlier.spoilt()
         if step.heard:
             with private.without_modes():
@@ -130,8 +138,11 @@ class ModuleObserver:
             weight.is_trained = any(weight in phase.gradients for phase in phases)
         layers = None if step.is_replayed else setting.options.layers
         why_ungraded = _FORWARDS_ONLY if step.is_replayed else None
+        unseen = _TOO_LATE if step.is_unplanned else None
+        if step.is_broken:
+            why_ungraded = unseen = BROKEN_OFF
         outliner = Outliner(setting.tree, step.heard, phases, layers, why_ungraded)
-        outline = outliner.outline(step.clipping, _TOO_LATE if step.is_unplanned else None)
+        outline = outliner.outline(step.clipping, unseen)
         observed.outline = outline if step.is_unplanned else self._reused(outline, step.heard)
         observed.tensors, observed.weights_before = outliner.tensors, step.weights_before
         observed.is_unplanned = step.is_unplanned

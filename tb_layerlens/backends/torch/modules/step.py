@@ -1,12 +1,13 @@
 """One step of a loop while it runs: its passes, its backward passes and its optimizers' turns."""
 
 import contextlib
+import copy
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -55,6 +56,14 @@ class Losses:
     retains_graph: bool
 
 
+class _Pending(NamedTuple):
+    """A pass without a backward pass so far, held in case the loop ends and frees all of it."""
+
+    original: weakref.ref[KeptPass]
+    kept: KeptPass
+    module: Any
+
+
 class Step(FailsQuietly):
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -63,7 +72,7 @@ class Step(FailsQuietly):
         """While the step is being listened to."""
         self.heard: ModuleListener | None = None
         """What the outline is made from. With it the step counts as logged."""
-        self.is_unplanned = self.is_replayed = self.is_suspect = False
+        self.is_unplanned = self.is_replayed = self.is_suspect = self.is_broken = False
         self.weights_before: dict[int, Any] = {}
         self.targets: list[Any] = []
         self.learning_rate: Callable[[], float] | None = None
@@ -75,6 +84,7 @@ class Step(FailsQuietly):
         self.dropped = 0
         """How many backward passes were zeroed without an update."""
         self._passes: list[weakref.ref[KeptPass]] = []
+        self._pending: list[_Pending] = []
         self._reducer = Reducer(setting.arrays, 0)
         self._keeper = WeightKeeper(setting.arrays, setting.options.max_snapshot_bytes)
         self._accumulation: weight_gradients.Accumulation | None = None
@@ -138,7 +148,10 @@ class Step(FailsQuietly):
 
     def keep_pass(self, node: Node, args: Any, kwargs: Any) -> KeptPass | None:
         with self.own_work():
-            return KeptPass(node, args, kwargs)
+            kept = KeptPass(node, args, kwargs)
+            self._pending = [one for one in self._pending if one.original()]
+            self._pending.append(_Pending(weakref.ref(kept), copy.copy(kept), node.module))
+            return kept
         return None
 
     def after_pass(self, kept: KeptPass | None, outputs: Any) -> None:
@@ -155,6 +168,7 @@ class Step(FailsQuietly):
         """`wanted` are the tensors whose gradients `run` gives, if it does not store them."""
         passes = [one for reference in self._passes if (one := reference())]
         phase, listener, self._passes = Phase(), self.listener, []
+        self.forget_pending_passes()
         value, divisor = send_for(math.nan), None
         with self.own_work():
             phase = self._phase_for(is_provisional=wanted is not None)
@@ -179,6 +193,24 @@ class Step(FailsQuietly):
         for one in passes:
             one.forget()
         return result
+
+    def forget_pending_passes(self) -> None:
+        self._pending = []
+
+    def run_pending_passes(self) -> "Step | None":
+        """A step of only the training passes that no backward pass has followed, if any."""
+        passes, setting = [one.kept for one in self._pending], self.setting
+        if not (setting.history.is_wanted and any(one.node.module.training for one in passes)):
+            return None
+        if not replay.can_replay(setting.tree, passes):
+            return None
+        step, phase = Step(setting), Phase()
+        step.phases, step.is_broken, step.is_suspect = [phase], True, True
+        phase.losses.append(math.nan)
+        step._log_unplanned(phase, passes)
+        step._replay(phase, passes)
+        step._keep_parameters()
+        return step
 
     def before_update(self, optimizer: Any, is_going_back: bool) -> None:
         setting, self._witnesses = self.setting, []
@@ -278,8 +310,10 @@ class Step(FailsQuietly):
         listener = ModuleListener(tree, None, self._reducer, is_late=True)
         # If it fails, the step is logged without its activations.
         with contextlib.suppress(Exception), private.with_modes(), replay.undone(tree, listener):
-            for one in passes:
-                outputs = [tensor for _, tensor in named_tensors(one.run())]
+            outputs = []
+            with contextlib.suppress(*[Exception] * self.is_broken):  # It may raise, as before.
+                for one in passes:
+                    outputs = [tensor for _, tensor in named_tensors(one.run())]
             reached: set[Pass] = {one.of_pass for one in listener.seen}
             listener.adopt(phase, listener.flow.sources_of(outputs), reached)
             if not listener.failure:
