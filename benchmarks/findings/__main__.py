@@ -13,7 +13,7 @@ from typing import Any
 
 import tb_layerlens as ll
 from benchmarks.findings import held_out, tuning
-from benchmarks.findings.backend import OnlyOnTensorFlowError, set_up_for_small_networks
+from benchmarks.findings.backend import LeftOutError, set_up_for_small_networks
 from benchmarks.findings.case import Case
 from benchmarks.findings.scoring import Result, print_scores
 from benchmarks.findings.training import Trainer
@@ -32,7 +32,7 @@ def run(case: Case, seeds: Sequence[int], root: Path) -> Iterator[Result]:
             try:
                 with contextlib.redirect_stdout(sys.stderr):
                     done.write_text(json.dumps(case.train(Trainer(str(folder), seed, compiled))))
-            except OnlyOnTensorFlowError:
+            except LeftOutError:
                 return
         yield Result(
             case.name, case.planted, seed, json.loads(done.read_text()), ll.diagnose(folder)

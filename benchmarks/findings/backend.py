@@ -3,13 +3,18 @@
 from typing import Any
 
 
-class OnlyOnTensorFlowError(Exception):
-    """The case has a hand-written step, and is left out on the other back ends."""
+class LeftOutError(Exception):
+    """The back end cannot train the case, with LayerLens or without."""
+
+
+def leave_out_on(*backends: str) -> None:
+    if _backend() in backends:
+        raise LeftOutError
 
 
 def tensorflow() -> Any:
-    if _backend() != "tensorflow":
-        raise OnlyOnTensorFlowError
+    """For a hand-written step."""
+    leave_out_on("jax", "torch")
     import tensorflow
 
     return tensorflow

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import tb_layerlens as ll
-from benchmarks.findings.backend import OnlyOnTensorFlowError
+from benchmarks.findings.backend import LeftOutError
 from benchmarks.findings.reports.report import Report
 from tb_layerlens.findings.finding import NOTE, Finding
 
@@ -47,8 +47,13 @@ class Run:
 
         module = import_module(f"{_PACKAGE}.{self.set}.{'reported' if self.report else 'healthy'}")
         arguments = [self.kind == "fixed"] if self.report else []
-        with contextlib.redirect_stdout(sys.stderr):
-            return float(getattr(module, self.name)(Trainer(self.seed, watchers), *arguments))
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                return float(getattr(module, self.name)(Trainer(self.seed, watchers), *arguments))
+        except RuntimeError as error:
+            if "input should be between 0 and 1" not in str(error):  # PyTorch's loss, at a NaN.
+                raise
+            return math.nan
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ def verify(chosen: Sequence[Run]) -> bool:
     for run in chosen:
         try:
             skill = run.train([])
-        except OnlyOnTensorFlowError:
+        except LeftOutError:
             continue
         if run.kind == "broken":
             broken = skill
@@ -152,7 +157,7 @@ def main() -> None:
     results = []
     with tempfile.TemporaryDirectory() as scratch:
         for run in chosen:
-            with contextlib.suppress(OnlyOnTensorFlowError):
+            with contextlib.suppress(LeftOutError):
                 results.append(diagnosed(run, args.logs or Path(scratch)))
                 print(results[-1], flush=True)
     print("\n| Set | Right cause first | Broken, shown green | Wrong cause first ", end="")

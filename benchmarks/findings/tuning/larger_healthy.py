@@ -6,6 +6,7 @@ from keras.optimizers import SGD, Adadelta, Adafactor, Adagrad, Adam, AdamW, Lio
 
 from benchmarks.findings import data, faults
 from benchmarks.findings import networks as nets
+from benchmarks.findings.backend import leave_out_on
 from benchmarks.findings.case import Cases
 from benchmarks.findings.training import Trainer
 
@@ -159,6 +160,7 @@ def targets_in_the_thousandths(trainer: Trainer) -> float:
 
 @CASES.add(policy="mixed_float16")
 def float16_transformer(trainer: Trainer) -> float:
+    leave_out_on("jax")  # It has no such attention on a CPU.
     task = data.rows()
     return trainer.fit(task, nets.transformer(task), steps=300)
 

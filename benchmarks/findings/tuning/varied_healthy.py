@@ -6,6 +6,7 @@ from keras.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop, schedules
 
 from benchmarks.findings import data
 from benchmarks.findings import networks as nets
+from benchmarks.findings.backend import leave_out_on
 from benchmarks.findings.case import Cases
 from benchmarks.findings.training import Trainer
 
@@ -79,6 +80,7 @@ def deep_cnn(trainer: Trainer) -> float:
 
 @CASES.add()
 def cnn_under_xla(trainer: Trainer) -> float:
+    leave_out_on("torch")  # Its compiler fails.
     task = data.images()
     return trainer.fit(
         task,

@@ -116,7 +116,8 @@ def is_running(frame: Any) -> bool:
 def saved_target(node: Any) -> Any:
     """Of a loss function's node in autograd's graph. Unpacking it could run a checkpoint again."""
     saved = getattr(node, "_raw_saved_target", None)
-    return saved.data if saved is not None and saved.unpack_hook is None else None
+    is_plain = getattr(saved, "unpack_hook", True) is None  # PyTorch 2.8 does not tell.
+    return saved.data if saved and is_plain else None
 
 
 def worker() -> int:

@@ -9,6 +9,7 @@ from keras import layers, ops
 from keras.optimizers import SGD, Adam
 
 from benchmarks.findings import data
+from benchmarks.findings.backend import leave_out_on
 from benchmarks.findings.data import Task
 from benchmarks.findings.networks import (
     autoencoder,
@@ -80,6 +81,7 @@ def two_unit_layers(trainer: Trainer, fixed: bool) -> float:
 
 
 def three_classes_one_sigmoid(trainer: Trainer, fixed: bool) -> float:
+    leave_out_on("torch")  # Its loss refuses the targets, and says why.
     digits = data.images()
     task = Task(digits.x[digits.y < 3], digits.y[digits.y < 3], 3)
     body = layers.Conv2D(16, 3, activation="relu"), layers.MaxPooling2D(), layers.Flatten()

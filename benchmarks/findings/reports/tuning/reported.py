@@ -162,7 +162,7 @@ def validation_prepared_otherwise(trainer: Trainer, fixed: bool) -> float:
     held = (x, y) if fixed else (255 * x, x[:, -1].astype(np.int64))
     model = mlp(task)
     trainer.fit(task, model, validation=lambda *_: held)
-    return 1 - np.mean(np.argmax(model(held[0]), axis=-1) != held[1]) / 0.9
+    return 1 - np.mean(np.argmax(ops.convert_to_numpy(model(held[0])), axis=-1) != held[1]) / 0.9
 
 
 def unshuffled_split(trainer: Trainer, fixed: bool) -> float:
