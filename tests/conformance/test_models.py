@@ -1,5 +1,7 @@
 """Every kind of model trains as without LayerLens, and logs the right numbers."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -250,6 +252,25 @@ def test_a_functional_model_with_branches_and_lists(tmp_path):
         return seen["out"], seen
 
     Case(make, forward, [normal(27, 4), normal(27, 3)]).check(tmp_path)
+
+
+def test_a_softmax_taken_for_logits_is_a_fault_where_it_is_applied_twice(tmp_path):
+    def make():
+        return keras.Sequential([keras.Input((4,)), layers.Dense(3, "softmax", name="out")])
+
+    labels, loss = np.arange(27) % 3, keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*from_logits=True")
+        Case(make, y=labels, loss=loss).train(lens(tmp_path, examples=BATCH))
+    run = ll.read(tmp_path)
+    chances = run.tensor("out", "activation", 0).astype("float64")
+    again = np.exp(chances) / np.exp(chances).sum(1, keepdims=True)
+    once, twice = (-np.log(one[range(BATCH), labels[:BATCH]]).mean() for one in (chances, again))
+    is_twice = BACKEND != "tensorflow"
+    assert run.metrics(0)["loss"] == pytest.approx(twice if is_twice else once, 1e-5)
+    (finding,) = (one for one in ll.diagnose(run) if one.rule == "output_mismatch")
+    assert finding.severity == ("warning" if is_twice else "note")
+    assert ("squashed twice" in finding.message) == is_twice
 
 
 @both_modes

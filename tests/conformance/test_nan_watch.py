@@ -372,6 +372,18 @@ def test_a_further_fit_of_a_spoilt_model_does_not_name_a_second_origin(tmp_path)
     assert place(Origin.from_json(document.body)) == ("forward", "trap")
 
 
+@pytest.mark.skipif(BACKEND != "jax", reason="The others raise an error.")
+def test_an_index_beyond_an_embeddings_table(tmp_path):
+    def make():
+        embed = layers.Embedding(5, 3, name="embed")
+        return keras.Sequential([keras.Input((4,)), embed, layers.Flatten(), layers.Dense(2)])
+
+    tokens = np.ones((STEPS * BATCH, 4), "int32")
+    tokens[ROW, 1] = 5
+    assert place(origin_of(tmp_path, make, tokens)) == ("forward", "embed")
+    assert "Make input_dim larger" in ll.diagnose(tmp_path)[0].advice
+
+
 def broken_off(tmp_path, make, x, match="between 0 and 1", **options):
     """Trains with and without LayerLens until PyTorch raises, and gives the findings."""
     states, y = [], (data()[1] > 0).astype("float32")

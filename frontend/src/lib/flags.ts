@@ -5,7 +5,7 @@ export const STEP_SKIPPED = 8;
 const FLAGS = [
   [1, "masked", "Padded positions were left out."],
   [2, "sampled", "The histogram counts a sample; the statistics are of all values."],
-  [4, "logits", "This is the gradient at the logits: the loss looks through the activation."],
+  [4, "logits", "This is the gradient at the logits, before the softmax or sigmoid."],
   [STEP_SKIPPED, "step skipped", "The loss scaler met an overflow and left the weights alone."],
   [16, "sparse", "Stored sparsely; the values left out count as zeros."],
   [32, "one worker", "One worker's share of the gradient, not the sum over workers."],

@@ -9,6 +9,7 @@ from tb_layerlens.findings.finding import ERROR, NOTE, Finding
 from tb_layerlens.findings.non_finite_steps import Scan, origin_in_logs, scan, shows_no_layer
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.records import origin as stages
+from tb_layerlens.records.facts import LayerRole
 from tb_layerlens.records.format import ORIGIN
 from tb_layerlens.records.names import WEIGHT_GRADIENT, Key, spoken
 from tb_layerlens.records.origin import Origin
@@ -36,6 +37,10 @@ _ADVICE_IF_UNKNOWN = (
 _ADVICE_IF_HIDDEN = (
     "The step runs that pass where it cannot be seen, as in a loop or in torch.compile. Train "
     "again with one plain forward and backward pass, or give that step's batch to ll.probe."
+)
+_ADVICE_FOR_EMBEDDINGS = (
+    "Look for an index beyond the layer's table, for which JAX gives NaN. Make input_dim larger "
+    "than the largest index, and count the indexes for padding and unknown words too."
 )
 _OVERFLOW = 1e15
 _FLOAT16_OVERFLOW = 1e3
@@ -73,15 +78,13 @@ def examine(data: RunData, origin: Origin | None = None) -> Breakdown:
         sound = sound[: bisect.bisect_left(sound, origin.first_step)]
     key = Key(origin.name or "", origin.kind or "")
     shown = key if key in data.series else None
-    logged_before = data.steps[max(bisect.bisect_right(data.steps, origin.last_step) - 1, 0)]
-    is_hidden = origin.is_hidden or shows_no_layer(data, logged_before)
     finding = Finding(
         RULE,
         ERROR,
         origin.layer,
         origin.first_step,
         origin.sentence(),
-        _ADVICE.get(origin.stage, _ADVICE_IF_HIDDEN if is_hidden else _ADVICE_IF_UNKNOWN),
+        _advice(data, origin),
         last_step=origin.last_step if origin.last_step != origin.first_step else None,
         name=shown and shown.name,
         kind=shown and shown.kind,
@@ -92,6 +95,18 @@ def examine(data: RunData, origin: Origin | None = None) -> Breakdown:
         advice = "Values had grown until they overflowed. Lower the learning rate, clip gradients, "
         finding = replace(finding, advice=advice + "and check the scale of inputs and weights.")
     return Breakdown(finding, sound, lasting, overflowed, origin.stage == stages.INPUT)
+
+
+def _advice(data: RunData, origin: Origin) -> str:
+    roles = {layer.name: layer.role for layer in data.structure.layers}
+    is_lookup = roles.get(origin.layer or "") is LayerRole.EMBEDDING and not origin.is_between
+    if is_lookup and (origin.stage, origin.value) == (stages.FORWARD, "NaN"):
+        return _ADVICE_FOR_EMBEDDINGS
+    if origin.stage in _ADVICE:
+        return _ADVICE[origin.stage]
+    logged_before = data.steps[max(bisect.bisect_right(data.steps, origin.last_step) - 1, 0)]
+    is_hidden = origin.is_hidden or shows_no_layer(data, logged_before)
+    return _ADVICE_IF_HIDDEN if is_hidden else _ADVICE_IF_UNKNOWN
 
 
 def _recorded_origin(data: RunData) -> Origin | None:

@@ -98,10 +98,13 @@ class DenseListener(KerasListener):
             one.gradients = {loss: (own, True) for loss, (own, _) in at_logits.items()}
 
     def _heads(self) -> Iterator[tuple[SeenTensor, Gradients]]:
-        """Probabilities for a cross-entropy get the gradient at their logits, as on TensorFlow."""
+        """Probabilities for a cross-entropy get the gradient at their logits, as on TensorFlow.
+
+        Not if it takes them for logits: only TensorFlow's then looks behind them.
+        """
         seen, key, outer = self.sightings.seen, self._dialect.key, self._outer_key
         terms = (one for one in seen if isinstance(one, SeenTerm))
-        heads = {outer(term.predictions) for term in terms if "crossentropy" in term.settings.kind}
+        heads = {outer(term.predictions) for term in terms if term.settings.from_logits is False}
         for call in seen if heads and self._at_logits else ():
             for one in call.outputs if isinstance(call, SeenCall) else ():
                 if key(one.tensor) in self._at_logits and outer(one.tensor) in heads:
