@@ -16,7 +16,7 @@ from tb_layerlens.capture.protocols import Arrays, Observer
 from tb_layerlens.capture.series import SeriesList
 from tb_layerlens.options import Options, Selection, selects
 from tb_layerlens.records import format
-from tb_layerlens.records.measurement import Array
+from tb_layerlens.records.measurement import Absence, Array
 from tb_layerlens.records.measuring import helper_threads
 from tb_layerlens.records.names import WEIGHT, Key
 from tb_layerlens.records.step import Document, StepRecord
@@ -48,6 +48,8 @@ class Recorder:
         """Selected or not."""
         self.structure: Structure | None = None
         self.harmless = Harmless()
+        self.unseen: Absence | None = None
+        """Why the observer sees no layer, where only the entry point knows."""
         self._helpers: Executor | None = None
         self._has_fallen_back = self._has_told_of_no_room = False
         self._courses: dict[tuple[object, ...], Mapping[int, Sequence[Feed]]] = {}
@@ -89,6 +91,8 @@ class Recorder:
         self, observed: ObservedStep, step: int, snapshot: bool = False, start: int | None = None
     ) -> StepRecord:
         """With `start`, the step of the latest start, the batch counts towards the data's facts."""
+        if self.unseen and observed.outline:
+            observed.outline = replace(observed.outline, unseen=self.unseen)
         examples = self.options.examples if snapshot and self.options.max_snapshot_bytes else None
         values, documents = self.values_of(observed), [*observed.documents]
         has_weights = examples is not None and self._has_room_for_weights()

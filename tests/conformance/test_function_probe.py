@@ -2,6 +2,7 @@
 
 import os
 
+import keras
 import numpy as np
 import pytest
 
@@ -109,3 +110,11 @@ def test_a_jitted_function_has_its_taps_even_once_it_is_compiled():
     assert_gradients(seen.activation_gradients, {"left": X @ V})
     with pytest.warns(ll.LayerLensWarning, match="leaves out the taps row: they lie within vmap"):
         assert ll.probe(jax.vmap(lambda row: ll.tap("row", row)), X).activations == {}
+
+
+def test_an_argument_that_the_result_does_not_depend_on_has_no_gradient():
+    def function(x, unused, stopped):
+        return 3 * x + keras.ops.stop_gradient(stopped)
+
+    found = ll.probe(function, dict.fromkeys(("x", "unused", "stopped"), np.ones(2, "float32")))
+    assert {name: one.tolist() for name, one in found.input_gradients.items()} == {"x": [3, 3]}

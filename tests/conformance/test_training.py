@@ -23,6 +23,7 @@ from tests.conformance.oracle import (
     mlp,
     mode,
     normal,
+    why,
 )
 from tests.cycles import held_by_cycles
 
@@ -109,6 +110,8 @@ def test_of_two_callbacks_the_first_logs_everything(tmp_path, at_once):
     case.check_step(ll.read(tmp_path / "first"), 2, Case().train(history), *history.weights[2:4])
     if BACKEND == "torch" or (BACKEND, at_once) == ("tensorflow", 1):
         assert_stats(ll.read(tmp_path / "second"), "out/bias", "weight", 2, history.weights[2][3])
+        for name, kind in (("out", "activation"), ("out/bias", "weight_gradient")):
+            assert "another LayerLens" in why(ll.read(tmp_path / "second"), name, kind)
     else:
         assert not (tmp_path / "second").exists()
 

@@ -12,7 +12,7 @@ from tb_layerlens.backends.keras.sightings import is_float
 def noting_cuts(primals: Any, variables: Sequence[Any]) -> tuple[Any, set[int]]:
     """The primals to go on with, and the places of the leaves that no backward pass has reached.
 
-    `variables` has None for each leaf that is no weight.
+    `variables` has None for each leaf that is not to be followed.
     """
     leaves, tree = jax.tree.flatten(primals)
     pairs = enumerate(zip(variables, leaves, strict=True))

@@ -11,6 +11,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from tb_layerlens.backends import hooks
 from tb_layerlens.backends.functions import FunctionCall, TapNames
+from tb_layerlens.backends.jax.cuts import noting_cuts
 from tb_layerlens.backends.keras.sightings import is_float
 from tb_layerlens.capture.probing import Probe, Target, as_arrays, checked_target, log_arrays
 from tb_layerlens.errors import LayerLensWarning, listing
@@ -29,9 +30,11 @@ def probe(call: FunctionCall, target: Target | None, options: Options, is_logged
         if isinstance(leaf, np.ndarray | jax.Array)
     }
     floats = {name: one for name, one in leaves.items() if is_float(one)}
-    taps = _Taps()
+    taps, cut_off = _Taps(), set[int]()
 
     def forward(token: Any, *values: Any) -> tuple[Any, Any]:
+        nonlocal cut_off
+        values, cut_off = noting_cuts(values, list(floats))
         given = leaves | dict(zip(floats, values, strict=True))
         arguments = {
             name: jax.tree.map_with_path(lambda at, old, n=name: given.get(label(n, at), old), nest)
@@ -57,7 +60,7 @@ def probe(call: FunctionCall, target: Target | None, options: Options, is_logged
     seen = Probe(
         dict(zip(taps.values, map(np.array, tapped), strict=True)),
         {name: taps.gradients[name] for name in taps.values if name in taps.gradients},
-        dict(zip(floats, map(np.array, gradients), strict=True)),
+        {name: np.array(gradients[at]) for at, name in enumerate(floats) if at not in cut_off},
         {},
         float(total),
         as_arrays(outputs, np.array),

@@ -15,6 +15,7 @@ from tb_layerlens.errors import LayerLensError, LayerLensWarning
 from tb_layerlens.failures import Failures
 from tb_layerlens.options import Options
 from tb_layerlens.records import curves
+from tb_layerlens.records.measurement import Absence
 from tb_layerlens.records.start import Start
 
 _PHASES = ("train_batch", "epoch", "test", "test_batch")
@@ -23,6 +24,7 @@ _SECOND = (
     "LayerLens could not see the layers: another LayerLens callback follows this fit already. "
     "This one logs only weights, updates and the loss."
 )
+_SEEN_BY_ANOTHER = Absence("unseen", "not logged: another LayerLens callback follows this fit")
 
 
 class Fit(Protocol):
@@ -128,6 +130,7 @@ class Fitting:
         assert fit
         if self._inner and not fit.may_go_around:
             raise LayerLensError("another LayerLens callback follows this fit already")
+        fit.recorder.unseen = _SEEN_BY_ANOTHER if self._inner else None
         fit.begin(options)
         self._fit = fit
         optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
