@@ -6,7 +6,12 @@ from itertools import pairwise
 
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.records.facts import LayerRole
-from tb_layerlens.records.names import ACTIVATION, PER_EXAMPLE_KINDS, WEIGHT_GRADIENT
+from tb_layerlens.records.names import (
+    ACTIVATION,
+    ACTIVATION_GRADIENT,
+    PER_EXAMPLE_KINDS,
+    WEIGHT_GRADIENT,
+)
 from tb_layerlens.records.structure import Layer
 
 Links = Mapping[str, Sequence[str]]
@@ -27,6 +32,7 @@ class Architecture:
         }
         trained = {s.layer for s in data.series.values() if s.kind == WEIGHT_GRADIENT}
         self.trained = trained.union(*map(holders_of, trained))
+        self._graded = {key.name for key in data.series if key.kind == ACTIVATION_GRADIENT}
         self.holders = {layer.parent for layer in structure.layers}
         self.order = {layer: at for at, layer in enumerate(self._layers_in_order(data))}
         self._reach: dict[tuple[str, bool], frozenset[str]] = {}
@@ -101,8 +107,10 @@ class Architecture:
         return not any(self.layers[n].weights for n in later if n in self.layers)
 
     def is_aside(self, name: str) -> bool:
-        """Whether the graph shows losses, and it leads to none of them."""
-        return bool(self.into_losses) and self._losses.isdisjoint(self.reach(name, forward=True))
+        """Whether the graph shows losses, and neither it nor a gradient leads from it to one."""
+        if name in self._graded or not self.into_losses:
+            return False
+        return self._losses.isdisjoint(self.reach(name, forward=True))
 
     def is_learned(self, name: str) -> bool:
         """Whether training can change it: it or something that feeds it is trained."""

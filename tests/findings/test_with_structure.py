@@ -23,6 +23,7 @@ SIZES = {
 CHAIN = ["x a b out loss"]
 RESIDUAL = ["x a b gate add out loss", "a add"]
 TOWERS = ["x a add out loss", "x b add"]
+UNGRADED = {Key(name, "activation_gradient"): DISCONNECTED for name in ("gate", "add")}
 
 
 def falling(step):
@@ -114,7 +115,9 @@ def test_dead_layers_on_separate_branches_are_separate_findings(found):
 
 
 def test_dead_units_that_lead_to_no_loss_are_left_alone(found):
-    assert found({"gate activation": dead(20)}, [*CHAIN, "b gate"], {"gate": "relu"}) == []
+    aside = {"gate activation": dead(20)}, [*CHAIN, "b gate"], {"gate": "relu"}
+    assert found(*aside, absences=UNGRADED) == []
+    assert found(*aside) == [("error", "dead_units", "gate")]  # The graph lacks an edge.
 
 
 def test_a_partly_dead_frozen_layer_is_left_alone(found):
@@ -189,7 +192,9 @@ def test_a_constant_that_leads_to_no_loss_is_no_collapse(found):
         return np.where(np.arange(20) < 10, values, -1e9)
 
     paths = [*CHAIN, "b gate add"]
-    assert found({"gate activation": masked, "add activation": masked}, paths) == []
+    assert (
+        found({"gate activation": masked, "add activation": masked}, paths, absences=UNGRADED) == []
+    )
     every = {f"{name} activation": masked for name in ("b", "gate", "add", "out")}
     assert found(every, paths) == [("warning", "signal_collapse", "b")]
 
