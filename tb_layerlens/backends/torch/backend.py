@@ -49,8 +49,8 @@ class Fit:
             step = functools.partial(self._observer.run, lambda one: train([one]), data)
             try:
                 logs = session.run(step, is_first=index == 0)
-            except Exception as error:
-                session.end_broken_step(functools.partial(self._observer.broken_step, error))
+            except Exception:
+                session.end_broken_step(self._observer.broken_step)
                 raise
         return logs
 

@@ -3,10 +3,9 @@
 import functools
 import gc
 import math
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from tb_layerlens.backends import hooks, random_numbers
 from tb_layerlens.backends.keras import private
@@ -20,6 +19,7 @@ from tb_layerlens.backends.keras.dense.observer import (
 )
 from tb_layerlens.backends.keras.sightings import SeenTerm, Settings, Sightings, name_batch
 from tb_layerlens.backends.torch.arrays import DIALECT, TorchArrays, send_for
+from tb_layerlens.backends.torch.breaking import BrokenStep, is_about_a_nan
 from tb_layerlens.backends.torch.history import (
     OTHER_OPTIMIZER,
     TorchHistory,
@@ -27,7 +27,6 @@ from tb_layerlens.backends.torch.history import (
     undoing_passes,
 )
 from tb_layerlens.backends.torch.listener import BACKWARD_TARGETS, TorchListener
-from tb_layerlens.backends.torch.ops import tensors_in
 from tb_layerlens.backends.torch.outliner import TorchOutliner, TorchSlots
 from tb_layerlens.backends.torch.private import local_part, worker, workers
 from tb_layerlens.backends.torch.workers import own_part
@@ -49,13 +48,6 @@ class _Replaying(TorchListener, random_numbers.StandInRandom):
     pass
 
 
-class _Broken(NamedTuple):
-    """A step that has raised before it changed a weight."""
-
-    data: Any
-    see: Callable[[], ObservedStep]
-
-
 class TorchObserver(DenseObserver):
     """The function that `run` gets takes one batch."""
 
@@ -69,7 +61,7 @@ class TorchObserver(DenseObserver):
         obstacle = _SEVERAL_WORKERS if self.workers > 1 else self._why_unseen
         self.history = NoHistory(obstacle) if obstacle else self._kept
         self._step: Callable[[Any], Any] = lambda _: None
-        self._broken: _Broken | None = None
+        self._broken: BrokenStep | None = None
         self._trainable: list[Any] | None = None
         self._too_large = math.inf
         """The bytes of the smallest batch for whose logged step the device had no room."""
@@ -110,9 +102,9 @@ class TorchObserver(DenseObserver):
             self._kept.after_step(self.optimizers)
         return logs
 
-    def broken_step(self, error: Exception) -> ObservedStep | None:
-        """The step that has raised `error`, if a NaN was the cause."""
-        return self._broken.see() if self._broken and _was_about_a_nan(error) else None
+    def broken_step(self) -> ObservedStep | None:
+        """The step that has just raised, if a NaN was the cause."""
+        return self._broken.see() if self._broken else None
 
     def _run_again(self, data: Any, logged: bool, thoroughly: bool) -> ObservedStep:
         settings = self.settings
@@ -152,10 +144,10 @@ class TorchObserver(DenseObserver):
                     logs = self._step(data)
             except Exception as error:
                 is_full = self.arrays.is_out_of_memory(error)
-                if not (is_full or listener.has_applied):
+                if not (is_full or listener.has_applied) and is_about_a_nan(error):
                     see = functools.partial(self._as_far_as_it_got, observed, listener, slots, data)
                     if not is_again:
-                        self._broken = _Broken(data, see)
+                        self._broken = BrokenStep(data, see)
                     elif self._broken and data is self._broken.data:
                         return None, see()
                 if not (undo and is_full) or listener.has_applied:
@@ -230,13 +222,6 @@ class TorchObserver(DenseObserver):
 
         outliner = TorchOutliner(sightings, slots)
         return outline_of(sightings, outliner, feeds, False, listener.follows_ops)
-
-
-def _was_about_a_nan(error: Exception) -> bool:
-    """Whether the function that raised it held one."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    tensors = tensors_in(list(frame.f_locals.values()))
-    return any(one.isnan().any() for one in tensors if DIALECT.is_dense(one))
 
 
 def _own_part_of(variable: Any) -> Any:
