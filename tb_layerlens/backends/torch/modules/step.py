@@ -311,7 +311,8 @@ class Step(FailsQuietly):
         # If it fails, the step is logged without its activations.
         with contextlib.suppress(Exception), private.with_modes(), replay.undone(tree, listener):
             outputs = []
-            with contextlib.suppress(*[Exception] * self.is_broken):  # It may raise, as before.
+            # A pass that broke off raises again, and shows what came before that.
+            with contextlib.suppress(Exception) if self.is_broken else contextlib.nullcontext():
                 for one in passes:
                     outputs = [tensor for _, tensor in named_tensors(one.run())]
             reached: set[Pass] = {one.of_pass for one in listener.seen}
