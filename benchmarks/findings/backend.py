@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from tb_layerlens.backends.keras.private import backend_in_use
+
 
 class LeftOutError(Exception):
     """The back end cannot train the case, with LayerLens or without."""
 
 
 def leave_out_on(*backends: str) -> None:
-    if _backend() in backends:
+    if backend_in_use() in backends:
         raise LeftOutError
 
 
@@ -22,18 +24,12 @@ def tensorflow() -> Any:
 
 def set_up_for_small_networks() -> None:
     """They gain nothing from threads or from optimising their graphs."""
-    if _backend() == "tensorflow":
+    if backend_in_use() == "tensorflow":
         config = tensorflow().config
         config.threading.set_intra_op_parallelism_threads(1)
         config.threading.set_inter_op_parallelism_threads(1)
         config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-    elif _backend() == "torch":
+    elif backend_in_use() == "torch":
         import torch
 
         torch.set_num_threads(1)
-
-
-def _backend() -> str:
-    import keras  # Scoring logs that are there already does without it.
-
-    return str(keras.backend.backend())

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 import tb_layerlens as ll
-from benchmarks.findings.backend import tensorflow
+from benchmarks.findings.backend import leave_out_on, tensorflow
 from benchmarks.findings.data import Task
 from benchmarks.findings.networks import dense, stack
 from tb_layerlens.records.measurement import Array
@@ -120,7 +120,7 @@ def _usual_loss(task: Task) -> str:
 class _Gan(keras.Model):
     def __init__(self, generator: Any, critic: Any, rate: float) -> None:
         super().__init__()
-        tensorflow()
+        leave_out_on("jax", "torch")
         self.generator, self.critic = generator, critic
         self.optimizers = [keras.optimizers.Adam(rate, beta_1=0.5) for _ in range(2)]
         self.noise = keras.random.SeedGenerator()

@@ -1,7 +1,6 @@
 """The core's driver: it has the steps that are due logged, and the others watched."""
 
 import contextlib
-import math
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -151,13 +150,14 @@ class Session:
     def end_broken_step(self, look: Callable[[], ObservedStep | None]) -> None:
         """After `cancel_step`: takes the step after all if a NaN broke it off, as PyTorch's can.
 
-        `look` gives None if something else did. Nothing here may hide the step's own error.
+        `look` gives it with a loss of NaN, or None if something else did. Nothing here may hide
+        the step's own error.
         """
         observed = None
         with contextlib.suppress(Exception):  # After another error, looking may fail too.
             observed = look()
         if observed:
-            observed.losses, observed.is_unplanned = [math.nan], True
+            observed.is_unplanned = True
             with Failures(strict=False).guard("trace a NaN or a spike"):
                 self._take(observed, 1, None)
                 if training := self._training:

@@ -115,9 +115,9 @@ def is_running(frame: Any) -> bool:
 
 def saved_target(node: Any) -> Any:
     """Of a loss function's node in autograd's graph. Unpacking it could run a checkpoint again."""
-    saved = getattr(node, "_raw_saved_target", None)
+    saved: Any = getattr(node, "_raw_saved_target", None)
     is_plain = getattr(saved, "unpack_hook", True) is None  # PyTorch 2.8 does not tell.
-    return saved.data if saved and is_plain else None
+    return saved.data if is_plain else None
 
 
 def worker() -> int:
