@@ -26,6 +26,8 @@ _FIRST_GAP = 8
 _SHARE, _SHARE_IF_AWAITED = 300, 10
 # In a loop of short trainings, an ending is judged when the run has grown by this much.
 _GROWTH_IN_A_LOOP = 1.25
+# They tell of one fault of the whole model, at a layer that can change as training goes on.
+_OF_THE_WORST_LAYER = ("update_too_large", "activation_growth", "attention_collapse")
 
 
 class _Judgement:
@@ -137,6 +139,10 @@ class Reporter:
     def _new_among(self, findings: Sequence[Finding]) -> list[Finding]:
         self.findings = findings
         serious = (one for one in findings if one.severity != NOTE)
-        new = [one for one in serious if (one.rule, one.layer) not in self._told]
-        self._told.update((one.rule, one.layer) for one in new)
+        new = [one for one in serious if _subject(one) not in self._told]
+        self._told.update(map(_subject, new))
         return new
+
+
+def _subject(finding: Finding) -> tuple[str, str | None]:
+    return finding.rule, None if finding.rule in _OF_THE_WORST_LAYER else finding.layer

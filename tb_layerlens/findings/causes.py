@@ -44,7 +44,7 @@ class Suspect:
     latent: bool = False
     """A note that becomes as grave as what it explains. Other notes explain only their own kind."""
     cut: str | None = None
-    """Where its gradient stops. Branches that are cut off at one place have one cause."""
+    """Where its gradient stops or comes from. Branches that share that place have one cause."""
 
     @property
     def is_harmless(self) -> bool:

@@ -2,13 +2,14 @@
 
 import bisect
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from tb_layerlens.findings.architecture import Architecture
-from tb_layerlens.findings.arrays import first, flagged, largest, median
+from tb_layerlens.findings.arrays import first, flagged, largest, median, where
 from tb_layerlens.findings.progress import Progress
 from tb_layerlens.findings.thresholds import Thresholds
 from tb_layerlens.reading.data import RunData
@@ -17,7 +18,7 @@ from tb_layerlens.records.curves import LEARNING_RATE, Curve
 from tb_layerlens.records.facts import WeightRole
 from tb_layerlens.records.internals import Internals
 from tb_layerlens.records.loop import Loop
-from tb_layerlens.records.measurement import Array, Flag
+from tb_layerlens.records.measurement import STATE, Array, Flag
 from tb_layerlens.records.names import (
     ACTIVATION,
     ACTIVATION_GRADIENT,
@@ -26,6 +27,7 @@ from tb_layerlens.records.names import (
     UPDATE,
     WEIGHT,
     WEIGHT_GRADIENT,
+    Key,
 )
 
 _MOST_CELLS = 200_000
@@ -37,6 +39,8 @@ _FEWEST_RECENT = 5
 _MOST_INTERNALS = 200
 _MOST_CURVE_STEPS = 2**18
 _PATIENCE_WHILE_RUNNING = 10
+_TRAINED_SHARE = 0.7
+_OF_FINE_TUNING = 0.05
 
 _MOMENTS = ("count", "mean", "std")
 _COLUMNS = {
@@ -44,7 +48,7 @@ _COLUMNS = {
     ACTIVATION_GRADIENT: (*_MOMENTS, "zero", "min", "max", "flags"),
     WEIGHT: (*_MOMENTS, "min", "max"),
     WEIGHT_GRADIENT: (*_MOMENTS, "zero", "min", "max", "flags"),
-    UPDATE: (*_MOMENTS, "flags"),
+    UPDATE: (*_MOMENTS, "zero", "flags"),
     INPUT: (*_MOMENTS, "min", "max"),
     TARGET: (*_MOMENTS, "zero"),
 }
@@ -252,6 +256,39 @@ class Evidence:
         vectors = trained & ~self.is_kernel
         is_fresh = constant | (first(weights.rms) == 0) | self._has_pytorchs_first_values
         return bool((vectors & constant & moves).any() or is_fresh[vectors].all())
+
+    @cached_property
+    def has_trained_base(self) -> bool:
+        """Whether most of the model came trained, be it frozen or under a new head."""
+        known = [one for own in self._came_trained.values() for one in own]
+        return not self.starts_untrained or sum(known) > _TRAINED_SHARE * len(known)
+
+    @property
+    def gentleness(self) -> float:
+        """The size of a usual update, next to that in a model that is trained from scratch."""
+        return _OF_FINE_TUNING if self.has_trained_base else 1.0
+
+    def came_trained(self, output: str) -> bool:
+        """Whether the layer behind it did, or for one without weights those that feed it."""
+        layer_of, known = self.model.layer_of, self._came_trained
+        names = [output] if layer_of.get(output) in known else self.model.before.get(output, ())
+        own = [one for name in names for one in known.get(layer_of.get(name, name), ())]
+        return not self.starts_untrained or (self.has_trained_base and all(own))
+
+    @cached_property
+    def _came_trained(self) -> Mapping[str, Sequence[bool]]:
+        """By layer, for each bias and scale: whether it began as no initializer leaves it."""
+        weights, absences = self[WEIGHT], self.data.absences
+        low, high = first(weights["min"]), first(weights["max"])
+        # The bias of an LSTM starts with ones for its forget gate.
+        is_fresh = (low == high) | ((low == 0) & (high == 1)) | self._has_pytorchs_first_values
+        found = defaultdict(list)
+        for row in where(~self.is_kernel & (first(weights["count"]) > 1)):
+            series = weights.series[row]
+            why = absences.get(Key(series.name, WEIGHT_GRADIENT))
+            if not (why and why.code == STATE.code):
+                found[series.layer].append(not is_fresh[row])
+        return dict(found)
 
     @cached_property
     def _has_pytorchs_first_values(self) -> Array:

@@ -30,11 +30,10 @@ WORDS = {
     "as an adapted Normalization layer does": "with the training data's own means and spreads",
     "(global_clipnorm=1.0)": "(nn.utils.clip_grad_norm_, with a max_norm of 1)",
     "stop_gradient": "detach(), no_grad(), item()",
-    "Give its weights to tape.gradient too": "Give its weights to torch.autograd.grad too",
     "freeze it": "call requires_grad_(False) on it",
-    "tf.where": "torch.where",
     "LossScaleOptimizer, and in your own loop call scale_loss": "torch.amp.GradScaler",
     "mixed_bfloat16": "autocast with torch.bfloat16",
+    "mixed_float16": "autocast with a GradScaler",
     "trace_nan=True and every=1": "every=1",
 }
 _PHRASE = re.compile("|".join(map(re.escape, sorted(WORDS, key=len, reverse=True))))

@@ -165,3 +165,16 @@ def test_a_run_that_is_nan_from_its_first_step(log):
     (found,) = diagnose(log(range(3), spoiled(lambda step: True, KEYS)))
     assert found.step == 0
     assert "already in the weight a/w" in found.message
+
+
+@pytest.mark.parametrize(("at_first", "has_grown"), [(30_000, False), (30, True)])
+def test_what_was_in_the_thousands_all_along_has_not_grown(log, at_first, has_grown):
+    def tensors(step):
+        made = spoiled(lambda step: step == 20, [("b", "activation"), *GRADIENTS])(step)
+        made["a", "activation"][0, 0] = 30_000 if step else at_first
+        return {key: array.astype("float16") for key, array in made.items()}
+
+    found = diagnose(log([0, 10, 20], tensors, finite_loss, structure=CHAIN))
+    (nan,) = (one for one in found if one.rule == "non_finite")
+    assert ("Values had grown" in nan.advice) == has_grown
+    assert ("65,504" in nan.advice) != has_grown

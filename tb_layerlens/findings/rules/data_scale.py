@@ -207,7 +207,7 @@ def _input_oddity(
 def _is_scaled_on_the_way(evidence: Evidence, taker: str | None, values: Values) -> bool:
     """Plain ops, such as `x / 255`, are not logged, but show in the size of the next output."""
     outputs = evidence[ACTIVATION]
-    if (row := outputs.row.get(taker or "")) is None or not evidence.starts_untrained:
+    if (row := outputs.row.get(taker or "")) is None or evidence.has_trained_base:
         return False
     size = float(first(outputs.rms[row]))
     if RANGES.get(evidence.model.function(taker or "") or "", (0, math.inf))[1] <= 1:

@@ -42,7 +42,8 @@ def _across_layers(evidence: Evidence) -> Iterator[Suspect]:
     limit = evidence.limits.exploding_ratio * _PER_BATCH_NORM ** min(norms, _MOST_BATCH_NORMS)
     # A fresh model whose outputs swell too was badly initialised, so less is enough.
     swells = largest(flow.scale[:, 0]) >= _AMPLIFIED * np.maximum(flow.scale[:, 0], 1)
-    born = ratios[:, 0] >= np.where(swells & evidence.starts_untrained, limit / _SURGE, limit)
+    swells &= not evidence.has_trained_base
+    born = ratios[:, 0] >= np.where(swells, limit / _SURGE, limit)
     lately = evidence.lately(ratios)
     first_update = _total(evidence, UPDATE)[0] / _total(evidence, WEIGHT)[0]
     if not evidence.ends_badly and not first_update >= evidence.limits.large_update:

@@ -1,7 +1,7 @@
 """Trainable weights that the loss does not reach."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -41,9 +41,14 @@ def _absent(evidence: Evidence) -> Iterator[Suspect]:
     by_layer: dict[tuple[str, str], list[Key]] = defaultdict(list)
     for key, why in data.absences.items():
         if key.kind == WEIGHT_GRADIENT and why.code in (DISCONNECTED.code, NOT_REQUESTED.code):
-            weight = data.series.get(Key(key.name, WEIGHT))
-            by_layer[weight.layer if weight else owner(key), why.code].append(key)
+            by_layer[_layer_of(evidence, key), why.code].append(key)
+    if spare := _spare(evidence, by_layer):
+        yield _spare_note(evidence, [key for one in spare for key in by_layer.pop(one)])
+    # Stochastic depth and experts leave out other layers in each step.
+    is_early = evidence.is_running and evidence.span < evidence.limits.patience
     for (layer, code), keys in by_layer.items():
+        if is_early and _is_uncalled(evidence, layer):
+            continue
         names, step = listing([key.name for key in keys], 6), min(map(data.absent_since, keys))
         cut = None
         if code == DISCONNECTED.code:
@@ -60,7 +65,7 @@ def _absent(evidence: Evidence) -> Iterator[Suspect]:
             )
         else:
             message = f"{spoken(layer)} is trainable, but the step asks for no gradient of {names}"
-            advice = "Give its weights to tape.gradient too. If it should not learn, freeze it."
+            advice = "Take the gradients of its weights too. If it should not learn, freeze it."
         finding = Finding(
             RULE,
             WARNING if code == DISCONNECTED.code else NOTE,
@@ -73,6 +78,46 @@ def _absent(evidence: Evidence) -> Iterator[Suspect]:
             metric="gradient_norm",
         )
         yield Suspect(finding, Cause.DISCONNECTED, cut=cut)
+
+
+def _spare(
+    evidence: Evidence, by_layer: Mapping[tuple[str, str], Sequence[Key]]
+) -> list[tuple[str, str]]:
+    """A trained model comes with parts that a task may not use: a pooler, or a mask token."""
+    cut_off = [one for one in by_layer if one[1] == DISCONNECTED.code]
+    if not (cut_off and evidence.has_trained_base):
+        return []
+    uncalled = [one for one in cut_off if _is_uncalled(evidence, one[0])]
+    called = [one for one in cut_off if one not in uncalled]
+    if sum(len(by_layer[one]) for one in called) >= len(evidence[WEIGHT_GRADIENT].series):
+        return uncalled  # So much is cut off that its way to the loss may just not show.
+    graded = {series.layer for series in evidence[ACTIVATION_GRADIENT].series}
+    return uncalled + [
+        one for one in called if one[0] in graded or not _cut_after(evidence, one[0])
+    ]
+
+
+def _spare_note(evidence: Evidence, keys: Sequence[Key]) -> Suspect:
+    step = min(map(evidence.data.absent_since, keys))
+    message = (
+        f"The loss does not use {listing([key.name for key in keys], 6)}, so no gradient gets "
+        "there. A trained model often comes with parts that a task does not need."
+    )
+    advice = "If the loss should use such a part, look at the forward pass. If not, freeze it."
+    layer, name = _layer_of(evidence, keys[0]), keys[0].name
+    finding = Finding(
+        RULE, NOTE, layer, step, message, advice, name=name, kind=WEIGHT, metric="gradient_norm"
+    )
+    return Suspect(finding, Cause.UNRELATED)
+
+
+def _layer_of(evidence: Evidence, key: Key) -> str:
+    weight = evidence.data.series.get(Key(key.name, WEIGHT))
+    return weight.layer if weight else owner(key)
+
+
+def _is_uncalled(evidence: Evidence, layer: str) -> bool:
+    return evidence.model.traced and not evidence.model.outputs_of(layer)
 
 
 def _cut_after(evidence: Evidence, layer: str) -> str | None:

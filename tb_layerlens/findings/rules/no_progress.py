@@ -117,14 +117,20 @@ def _is_flat(evidence: Evidence, learning: Learning) -> bool:
 
 
 def _in_the_training(evidence: Evidence, learning: Learning) -> Iterator[str]:
-    pace = float(median(evidence.lately(evidence.update_ratios)))
-    rate = float(evidence.lately(evidence.learning_rate))
-    known = f" (it is {rate:.3g})" if rate > 0 else ""
+    # The end of a schedule that runs down says nothing of the rate that was chosen.
+    rates = evidence.learning_rate
+    rate = float(largest(rates[evidence.steps >= learning.start]))
+    if has_decayed := bool(evidence.lately(rates) < rate / 2):
+        at_speed = (evidence.steps >= learning.start) & (rates >= rate / 2)
+        pace = float(median(median(evidence.update_ratios[:, at_speed])))
+    else:
+        pace = float(median(evidence.lately(evidence.update_ratios)))
+    known = f" (it {'reached' if has_decayed else 'is'} {rate:.3g})" if rate > 0 else ""
     moves = f"A step changes the weights by {number(pace)} of their size"
-    is_falling, term = learning.is_falling, learning.term
+    is_falling, term, slow = learning.is_falling, learning.term, _SLOW * evidence.gentleness
     if pace > _FAST and not is_falling:
         yield f"{moves}, which may be too much to settle. Lower the learning rate{known} tenfold."
-    elif pace < _SLOW:
+    elif pace < slow:
         adam = ", or use Adam" if evidence.updates_follow_gradients else ""
         yield f"Raise the learning rate{known} tenfold{adam}, and train for longer. {moves}."
     elif is_falling or learning.span < 4 * evidence.limits.patience:
@@ -137,7 +143,7 @@ def _in_the_training(evidence: Evidence, learning: Learning) -> Iterator[str]:
             f"{shares.max():.0%} of the examples are of class {int(shares.argmax())}. Weight the "
             "classes, or draw the rare ones more often."
         )
-    if not is_falling or (pace >= _SLOW and learning.gain < evidence.limits.least_gain):
+    if not is_falling or (pace >= slow and learning.gain < evidence.limits.least_gain):
         yield (
             "Check that each target belongs to its input, since shuffling them apart looks like "
             "this, and that the model can fit a single batch."

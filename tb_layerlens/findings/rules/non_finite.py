@@ -4,7 +4,10 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from tb_layerlens.findings import lost_loss
+from tb_layerlens.findings.arrays import largest
 from tb_layerlens.findings.finding import ERROR, NOTE, Finding
 from tb_layerlens.findings.non_finite_steps import Scan, origin_in_logs, scan, shows_no_layer
 from tb_layerlens.reading.data import RunData
@@ -24,10 +27,10 @@ _ADVICE = {
     "that sets weights between steps.",
     stages.FORWARD: "Look in that layer for a log, root or division of a value that can be zero "
     "or negative, or an exp that can overflow. Add an epsilon or clip its input.",
-    stages.LOSS: "Look in the loss for a log of zero or a division by zero, and for labels out of "
-    "range. Compute cross-entropy from logits.",
+    stages.LOSS: "Look in the loss for a log of zero or a division by zero, for labels out of "
+    "range, and for a batch whose labels are all ignored. Compute cross-entropy from logits.",
     stages.BACKWARD: "Its output was finite but its derivative was not, as for a root, norm or "
-    "power at zero, or a tf.where whose other branch is NaN. Add an epsilon inside the operation.",
+    "power at zero, or a where() whose other branch is NaN. Add an epsilon inside the operation.",
     stages.UPDATE: "The gradients were finite. Check the learning rate and its schedule, the "
     "optimizer's epsilon, and weight constraints.",
 }
@@ -42,8 +45,16 @@ _ADVICE_FOR_EMBEDDINGS = (
     "Look for an index beyond the layer's table, for which JAX gives NaN. Make input_dim larger "
     "than the largest index, and count the indexes for padding and unknown words too."
 )
+_ADVICE_FOR_FLOAT16_WEIGHTS = (
+    "The weight is float16, which rounds an optimizer's epsilon and the squares of small gradients "
+    "to zero. Keep the weights in float32, and use mixed_float16 instead."
+)
+_ADVICE_FOR_FLOAT16 = (
+    "It works in float16, which holds nothing above 65,504 and rounds the usual epsilons to zero. "
+    "Use mixed_bfloat16, or keep that layer in float32."
+)
 _OVERFLOW = 1e15
-_FLOAT16_OVERFLOW = 1e3
+_FLOAT16_OVERFLOW, _GROWN = 1e3, 10
 
 
 @dataclass(frozen=True)
@@ -102,6 +113,12 @@ def _advice(data: RunData, origin: Origin) -> str:
     is_lookup = roles.get(origin.layer or "") is LayerRole.EMBEDDING and not origin.is_between
     if is_lookup and (origin.stage, origin.value) == (stages.FORWARD, "NaN"):
         return _ADVICE_FOR_EMBEDDINGS
+    shown = data.series.get(Key(origin.name or "", origin.kind or ""))
+    if shown and shown.dtype == "float16" and origin.stage == stages.UPDATE:
+        return _ADVICE_FOR_FLOAT16_WEIGHTS
+    if shown and shown.dtype == "float16" and origin.stage == stages.FORWARD:
+        only_sums = roles.get(origin.layer or "") is LayerRole.LINEAR and not origin.is_between
+        return _ADVICE_FOR_FLOAT16 + f" {_ADVICE[stages.FORWARD]}" * (not only_sums)
     if origin.stage in _ADVICE:
         return _ADVICE[origin.stage]
     logged_before = data.steps[max(bisect.bisect_right(data.steps, origin.last_step) - 1, 0)]
@@ -131,13 +148,15 @@ def _sharper(recorded: Origin, logged: Origin) -> Origin:
 def _had_grown_huge(data: RunData, origin: Origin) -> bool:
     end = bisect.bisect_left(data.steps, origin.first_step)
     steps = data.steps[max(0, end - 1) : end + 1]
-    half = any(series.dtype == "float16" for series in data.series.values())
-    limit = _FLOAT16_OVERFLOW if half else _OVERFLOW
-    kinds = dict.fromkeys(key.kind for key in data.series)
+    if not end:
+        return False
     # Only `max`: a very negative value may be an attention mask.
-    return end > 0 and any(
-        (data.table(k, ["max"], steps=steps)["max"] > limit).any() for k in kinds
-    )
+    peaks = data.table_of_all(["max"], list(dict.fromkeys([data.steps[0], *steps])))["max"]
+    at_first, lately = peaks[:, 0], largest(peaks[:, -len(steps) :])
+    # Token numbers and some outputs of a trained model are in the thousands all along.
+    swollen = (lately > _FLOAT16_OVERFLOW) & (lately > _GROWN * np.abs(at_first))
+    half = any(series.dtype == "float16" for series in data.series.values())
+    return bool((lately > _OVERFLOW).any() or (half and swollen.any()))
 
 
 def _harmless(data: RunData, seen: Scan) -> Finding | None:

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tb_layerlens.findings.arrays import largest
+from tb_layerlens.findings.arrays import largest, median, where
 from tb_layerlens.findings.causes import Cause, Suspect
 from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.findings.finding import NOTE, WARNING, Finding, Severity, shown_by
+from tb_layerlens.findings.forgetting import forgetting
 from tb_layerlens.findings.learning import Learning
 from tb_layerlens.findings.obstacles import flaws
-from tb_layerlens.findings.ranking import beside, faults
+from tb_layerlens.findings.ranking import as_cause, beside, faults
 from tb_layerlens.findings.wording import number, with_loss
 from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.measurement import Array
@@ -28,6 +29,8 @@ _LITTLE_GAIN = 4
 """Times `least_gain`."""
 _LEAP, _GREAT_LEAP = 3, 10
 _RECOVERED_FALL, _FULL_FALL = 0.1, 0.75
+_OF_TRAINED = 0.02
+_OF_THE_SET_UP = ("data_scale", "output_mismatch")
 
 
 def check(evidence: Evidence) -> Iterator[Suspect]:
@@ -49,6 +52,51 @@ def check(evidence: Evidence) -> Iterator[Suspect]:
 
 
 def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> list[Finding]:
+    if undone := _undoes_training(evidence, learning, found):
+        return as_cause(undone, found, lambda other: _follows(evidence, learning, undone, other))
+    return _with_little_gain(evidence, learning, found)
+
+
+def _undoes_training(
+    evidence: Evidence, learning: Learning, found: Sequence[Finding]
+) -> Finding | None:
+    """Steps that suit a new model can wipe out what a trained one knew."""
+    if not evidence.has_trained_base or learning.span < evidence.limits.patience:
+        return None
+    ratios = _ratios(evidence)
+    ratios[~(ratios > 0) | (evidence.steps < learning.start)] = np.nan
+    paces = median(ratios.T)
+    fast = where(paces >= _OF_TRAINED * evidence.limits.large_update)
+    if not fast or any(one.rule in _OF_THE_SET_UP for one in faults(found)):
+        return None
+    if not (lost := forgetting(evidence, learning)):
+        return None
+    at, peak = fast[0], int(np.nanargmax(paces))
+    message = (
+        f"The updates are too large for a trained model: at step {evidence.step(peak):,} a typical "
+        f"kernel changed by {number(paces[peak])} of its size. {lost.sentence}"
+    )
+    advice = (
+        f"{_lower_rate(evidence, peak)} until a step changes the trained weights by under 0.001 of "
+        "their size, and warm it up. Start again from the trained weights."
+    )
+    rows = {evidence[WEIGHT].series[row].layer: row for row in where(ratios[:, at] > 0)}
+    row = next((rows[one] for one in lost.layers if one in rows), int(np.nanargmax(ratios[:, at])))
+    series, step = evidence.update_of(row), evidence.step(at)
+    return shown_by(series, "update_ratio", RULE, WARNING, step, message, advice)
+
+
+def _follows(evidence: Evidence, learning: Learning, cause: Finding, other: Finding) -> bool:
+    if other.rule == "non_finite":
+        return evidence.nan_is_overflow
+    is_cut_off = other.rule == "no_gradient" and other.kind == WEIGHT
+    is_later = other.step >= min(cause.step, learning.start + 1)
+    return other.rule == RULE or (is_later and not is_cut_off)
+
+
+def _with_little_gain(
+    evidence: Evidence, learning: Learning, found: Sequence[Finding]
+) -> list[Finding]:
     """A milder level is enough for a model that has settled little above a constant guess."""
     is_poor = learning.best_gain < _LITTLE_GAIN * evidence.limits.least_gain
     has_had_time = learning.span >= evidence.limits.patience and not evidence.is_running
@@ -102,13 +150,18 @@ def _finding(evidence: Evidence, ratios: Array, at: int, severity: Severity) -> 
         f"{number(ratios[row])} times its size{_as_did(others)}."
     )
     rate = evidence.learning_rate[at]
-    advice = "Lower the learning rate" + (f" (it was {rate:.3g})" if rate > 0 else "")
+    advice = _lower_rate(evidence, at)
     start = evidence.data.starts.get(evidence.step(at))
     if start and 0 < 2 * (earlier := start.earlier_learning_rate or 0) < rate:
         message += f" Training began anew there, with the rate up from {earlier:.3g} to {rate:.3g}."
     advice += " or warm it up, until a step changes weights by under 0.01 of their size."
     message = with_loss(evidence, message, at)
     return shown_by(series, "update_ratio", RULE, severity, evidence.step(at), message, advice)
+
+
+def _lower_rate(evidence: Evidence, at: int) -> str:
+    rate = evidence.learning_rate[at]
+    return "Lower the learning rate" + (f" (it was {rate:.3g})" if rate > 0 else "")
 
 
 def _usual_size(series: Series) -> float:

@@ -1,5 +1,6 @@
 """Weights that get a gradient, but steps too small to go anywhere."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -7,13 +8,13 @@ import numpy as np
 from tb_layerlens.findings.arrays import first, largest, median, onset, where
 from tb_layerlens.findings.causes import Cause, Suspect
 from tb_layerlens.findings.evidence import Evidence
-from tb_layerlens.findings.finding import WARNING, Finding, shown_by
+from tb_layerlens.findings.finding import NOTE, WARNING, Finding, Severity, shown_by
 from tb_layerlens.findings.learning import Learning
 from tb_layerlens.findings.obstacles import flaws
-from tb_layerlens.findings.ranking import beside, faults
-from tb_layerlens.findings.wording import number, since, with_loss
+from tb_layerlens.findings.ranking import as_cause, beside, faults
+from tb_layerlens.findings.wording import number, since, with_excuse, with_loss
 from tb_layerlens.records.measurement import Array
-from tb_layerlens.records.names import WEIGHT
+from tb_layerlens.records.names import UPDATE, WEIGHT, WEIGHT_GRADIENT
 
 RULE = "update_too_small"
 CHECKS = "Updates too small to move the weights"
@@ -32,6 +33,8 @@ _WITH_LITTLE_GAIN = 15
 _LITTLE_GAIN = 4
 """Times `least_gain`."""
 _USUAL_RATE = 5e-3
+_COARSE = ("bfloat16", "float16")
+_MOSTLY_LOST = 0.8
 
 
 def check(evidence: Evidence) -> Iterator[Suspect]:
@@ -45,8 +48,17 @@ def check(evidence: Evidence) -> Iterator[Suspect]:
 
 
 def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> list[Finding]:
+    if rounded := _rounded_away(evidence, learning):
+        explained = () if rounded.severity == NOTE else (RULE,)
+        return as_cause(rounded, found, lambda other: other.rule in explained)
+    return _with_little_gain(evidence, learning, found)
+
+
+def _with_little_gain(
+    evidence: Evidence, learning: Learning, found: Sequence[Finding]
+) -> list[Finding]:
     """A milder level is enough for a model that is little better than a constant guess."""
-    limit = _WITH_LITTLE_GAIN * evidence.limits.small_update
+    limit = max(_WITH_LITTLE_GAIN * evidence.gentleness, 1) * evidence.limits.small_update
     fastest = largest(evidence.update_ratios, axis=0)
     is_poor = learning.best_gain < _LITTLE_GAIN * evidence.limits.least_gain
     if faults(found) or not is_poor or learning.span < evidence.limits.patience:
@@ -62,6 +74,43 @@ def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> 
     if not evidence.lately(evidence.learning_rate) < _USUAL_RATE or _warming_up(evidence, fastest):
         return list(found)
     return beside(_finding(evidence, onset(fastest < limit, ~np.isnan(fastest))), found)
+
+
+def _rounded_away(evidence: Evidence, learning: Learning) -> Finding | None:
+    """Bfloat16 holds two or three digits, so a weight stays as it is after a smaller step."""
+    weights, names = evidence[WEIGHT].series, evidence.weight_names
+    is_coarse = evidence.is_kernel & np.array([one.dtype in _COARSE for one in weights], bool)
+    if not is_coarse.any() or learning.span < _FEWEST_STEPS * evidence.limits.patience:
+        return None
+    moved, pulled = (
+        1 - own.aligned(own.zero_share, names)
+        for own in (evidence[UPDATE], evidence[WEIGHT_GRADIENT])
+    )
+    is_due = (evidence.steps >= learning.start) & (evidence.learning_rate != 0)
+    is_due = is_due & is_coarse[:, None] & (pulled > 0) & ~np.isnan(evidence.updates)
+    # Beside weights that move, one that never does is just not being updated.
+    if any_moves := bool((moved[evidence.is_kernel] > 0).any()):
+        is_due &= (moved > 0).any(axis=1, keepdims=True)
+    lost = median(np.where(is_due, 1 - moved / pulled, np.nan))
+    if not (share := float(median(lost))) >= _MOSTLY_LOST:
+        return None
+    series = evidence.update_of(int(np.nanargmax(lost)))
+    advice = "Keep the weights in float32, and use mixed_bfloat16 instead."
+    # In Keras, Adam's factor of 0.999 is rounded to 1 too, and then no rate helps.
+    message = f"The weights are {series.dtype}, and no step changes them at all."
+    if any_moves:
+        message = (
+            f"The weights are {series.dtype}, which cannot hold such small steps: rounding leaves "
+            f"{share:.0%} of a typical kernel's values as they were, and most in {series.name}."
+        )
+        advice += " Or raise the learning rate."
+    is_poor = learning.best_gain < _LITTLE_GAIN * evidence.limits.least_gain
+    if math.isnan(learning.best_gain):
+        is_poor = evidence.progress.stalled()
+    is_harmed = not any_moves or (is_poor and not learning.may_be_merely_unsure)
+    severity: Severity = WARNING if is_harmed else NOTE
+    message, advice = with_loss(evidence, message), advice if is_harmed else with_excuse(advice)
+    return shown_by(series, "update_ratio", RULE, severity, learning.start, message, advice)
 
 
 def _whole_model(evidence: Evidence, ratios: Array) -> Suspect | None:

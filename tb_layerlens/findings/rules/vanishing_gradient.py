@@ -31,7 +31,9 @@ def check(evidence: Evidence) -> Iterator[Suspect]:
     if (began_faded & (evidence.lately(ratios) == 0)).any():
         judged = slice(1)
     ratio = median(ratios[:, judged])
-    is_stuck = evidence.progress.stalled() or _ignores_its_input(evidence)
+    # A base that has been trained once has shown that its gradients are enough.
+    is_stalled = evidence.progress.stalled() and not evidence.has_trained_base
+    is_stuck = is_stalled or _ignores_its_input(evidence)
     limit = evidence.limits.vanishing_ratio * (_WITH_STALLED_LOSS if is_stuck else 1)
     starved = [
         row
@@ -125,4 +127,6 @@ def _examine(
     )
     message = with_loss(evidence, message)
     finding = shown_by(series, "gradient_norm", RULE, WARNING, evidence.step(at), message, advice)
-    return Suspect(finding, Cause.BLOCKED if abrupt else Cause.FADING)
+    return Suspect(
+        finding, Cause.BLOCKED if abrupt else Cause.FADING, cut=flow.series[path[1]].name
+    )
