@@ -39,9 +39,10 @@ def _in_the_features(evidence: Evidence, learning: Learning) -> Forgetting | Non
     faded = [outputs.series[row] for row in where(left < _FADED)]
     if not has_no_gain or len(faded) < max(_FADED_LAYERS * np.isfinite(left).sum(), 1):
         return None
+    others = f" and {len(faded) - 1:,} later layer{'s' * (len(faded) > 2)}" * (len(faded) > 1)
     sentence = (
-        f"Since then {len(faded):,} of its outputs have lost most of their spread across examples, "
-        f"beginning with {spoken(faded[0].name)}."
+        f"The outputs of {spoken(faded[0].name)}{others} have since lost most of their spread "
+        "across examples."
     )
     return Forgetting(with_loss(evidence, sentence, at_start), [one.layer for one in faded])
 

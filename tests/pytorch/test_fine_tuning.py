@@ -96,7 +96,7 @@ def test_labels_that_belong_to_no_input_blame_neither_the_rate_nor_the_layers(ba
     def mix_up(step, inputs, targets):
         targets.random_(10)
 
-    skill, found = tune(Classifier(base), rate=1e-4, before=mix_up)
+    _, found = tune(Classifier(base), rate=1e-4, before=mix_up)
     assert gist(found) == [("warning", "no_progress")]
     assert "each target belongs to its input" in found[0].advice
     assert "tenfold" not in found[0].advice

@@ -30,7 +30,7 @@ _LITTLE_GAIN = 4
 _LEAP, _GREAT_LEAP = 3, 10
 _RECOVERED_FALL, _FULL_FALL = 0.1, 0.75
 _OF_TRAINED = 0.02
-_OF_THE_SET_UP = ("data_scale", "output_mismatch")
+_OF_THE_SET_UP = frozenset(["data_scale", "output_mismatch"])
 
 
 def check(evidence: Evidence) -> Iterator[Suspect]:
@@ -67,7 +67,8 @@ def _undoes_training(
     ratios[~(ratios > 0) | (evidence.steps < learning.start)] = np.nan
     paces = median(ratios.T)
     fast = where(paces >= _OF_TRAINED * evidence.limits.large_update)
-    if not fast or any(one.rule in _OF_THE_SET_UP for one in faults(found)):
+    rules = [one.rule for one in faults(found)]
+    if not fast or rules[:1] == [RULE] or not _OF_THE_SET_UP.isdisjoint(rules):
         return None
     if not (lost := forgetting(evidence, learning)):
         return None
@@ -76,10 +77,7 @@ def _undoes_training(
         f"The updates are too large for a trained model: at step {evidence.step(peak):,} a typical "
         f"kernel changed by {number(paces[peak])} of its size. {lost.sentence}"
     )
-    advice = (
-        f"{_lower_rate(evidence, peak)} until a step changes the trained weights by under 0.001 of "
-        "their size, and warm it up. Start again from the trained weights."
-    )
+    advice = f"{_advice(evidence, peak)} Start again from the trained weights."
     rows = {evidence[WEIGHT].series[row].layer: row for row in where(ratios[:, at] > 0)}
     row = next((rows[one] for one in lost.layers if one in rows), int(np.nanargmax(ratios[:, at])))
     series, step = evidence.update_of(row), evidence.step(at)
@@ -150,18 +148,20 @@ def _finding(evidence: Evidence, ratios: Array, at: int, severity: Severity) -> 
         f"{number(ratios[row])} times its size{_as_did(others)}."
     )
     rate = evidence.learning_rate[at]
-    advice = _lower_rate(evidence, at)
+    advice = _advice(evidence, at)
     start = evidence.data.starts.get(evidence.step(at))
     if start and 0 < 2 * (earlier := start.earlier_learning_rate or 0) < rate:
         message += f" Training began anew there, with the rate up from {earlier:.3g} to {rate:.3g}."
-    advice += " or warm it up, until a step changes weights by under 0.01 of their size."
     message = with_loss(evidence, message, at)
     return shown_by(series, "update_ratio", RULE, severity, evidence.step(at), message, advice)
 
 
-def _lower_rate(evidence: Evidence, at: int) -> str:
-    rate = evidence.learning_rate[at]
-    return "Lower the learning rate" + (f" (it was {rate:.3g})" if rate > 0 else "")
+def _advice(evidence: Evidence, at: int) -> str:
+    rate, pace = evidence.learning_rate[at], 0.001 if evidence.has_trained_base else 0.01
+    return (
+        f"Lower the learning rate{f' (it was {rate:.3g})' * bool(rate > 0)} or warm it up, until a "
+        f"step changes weights by under {pace} of their size."
+    )
 
 
 def _usual_size(series: Series) -> float:
