@@ -83,6 +83,17 @@ def test_a_probe_of_a_model_without_weights():
     assert (seen.activations["f"].item(), seen.input_gradients["f"].item()) == (12, 6)
 
 
+@pytest.mark.parametrize("kind", ["stopped", "encoded"])
+def test_an_output_that_no_gradient_passes_still_has_its_own(kind):
+    stop = layers.Lambda(ops.stop_gradient, name="first")
+    first = stop if kind == "stopped" else layers.CategoryEncoding(3, "count", name="first")
+    x = np.ones((2, 3), "float32" if kind == "stopped" else "int32")
+    model = keras.Sequential([keras.Input((3,), dtype=x.dtype), first, layers.Dense(2, name="out")])
+    seen = ll.probe(model, x)
+    wanted = np.tile(model.get_weights()[0].sum(axis=1), (2, 1))
+    np.testing.assert_allclose(seen.activation_gradients["first"], wanted, rtol=1e-6)
+
+
 def classifier():
     hidden = layers.Dense(5, "tanh", name="hidden")
     return keras.Sequential([keras.Input((4,)), hidden, layers.Dense(3, "softmax", name="out")])

@@ -1,4 +1,4 @@
-"""The hooks that see PyTorch's ops and backward passes. No tensor of the step is replaced."""
+"""The hooks that see PyTorch's ops and backward passes. Only a probe replaces a tensor."""
 
 import contextlib
 from collections import defaultdict
@@ -193,6 +193,9 @@ class TorchListener(DenseListener):
             loss.gradients = [None if one is None else keep(one, loss) for one in gradients]
 
     def _catch(self, tensor: Any, alone: bool) -> tuple[Any, Gradients] | None:
+        if self.sightings.settings.is_probe and not tensor.requires_grad:
+            # A copy that is no leaf, so that a layer may change it in place.
+            tensor = tensor.detach().requires_grad_().clone()
         if not (tensor.requires_grad and (slots := self._slots)):
             return None
         gradients: Gradients = {}
