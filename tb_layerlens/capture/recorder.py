@@ -97,7 +97,7 @@ class Recorder:
         values, documents = self.values_of(observed), [*observed.documents]
         has_weights = examples is not None and self._has_room_for_weights()
         record = values.record(step, examples, self.helpers, has_weights)
-        self.tell_of_fallback(values)
+        self.tell_of_fallback(values.fallback)
         if examples is not None and not (has_weights or self._has_told_of_no_room):
             self._has_told_of_no_room = True
             what = f"The weights ({self._weight_bytes():,} bytes) are left out of all snapshots"
@@ -116,10 +116,10 @@ class Recorder:
             documents.append(Document(format.INTERNALS, internals.to_json()))
         return replace(record, structure=self.structure, documents=documents)
 
-    def tell_of_fallback(self, values: StepValues) -> None:
-        if values.fallback and not self._has_fallen_back:
+    def tell_of_fallback(self, fallback: Exception | None) -> None:
+        if fallback and not self._has_fallen_back:
             self._has_fallen_back = True
-            self.observer.failures.append(values.fallback)
+            self.observer.failures.append(fallback)
 
     def take_data(self) -> list[Document]:
         """The data's facts, if batches have been added since they were last taken."""

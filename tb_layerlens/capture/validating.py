@@ -57,7 +57,7 @@ class Validations:
         values = recorder.values_of(observed)
         measured = values.record(0, None, recorder.helpers).measurements
         values.add_data_to(pool)
-        recorder.tell_of_fallback(values)
+        recorder.tell_of_fallback(values.fallback)
         activations = {
             series.name: Moments.of(unpack(packed).stats)
             for series, packed in zip(measured.series, measured.packed, strict=True)

@@ -271,7 +271,9 @@ class Evidence:
     def came_trained(self, output: str) -> bool:
         """Whether the layer behind it did, or for one without weights those that feed it."""
         layer_of, known = self.model.layer_of, self._came_trained
-        names = [output] if layer_of.get(output) in known else self.model.before.get(output, ())
+        names = (
+            [output] if layer_of.get(output, output) in known else self.model.before.get(output, ())
+        )
         own = [one for name in names for one in known.get(layer_of.get(name, name), ())]
         return not self.starts_untrained or (self.has_trained_base and all(own))
 

@@ -8,7 +8,7 @@ from tb_layerlens.findings.arrays import first, largest, where
 from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.findings.wording import number
 from tb_layerlens.records.facts import LINEAR, LayerRole
-from tb_layerlens.records.names import WEIGHT, spoken
+from tb_layerlens.records.names import ACTIVATION, WEIGHT, spoken
 
 _SHRUNK = 0.2
 _HEAVY_DROPOUT = 0.7
@@ -53,9 +53,9 @@ def burdens(evidence: Evidence) -> Iterator[str]:
                 "0.5."
             )
             break
+    widths = {series.layer: series.units for series in evidence[ACTIVATION].series}
     for name in _dense_layers(evidence):
-        shapes = model.layers[name].output_shapes
-        units = shapes[0][0][-1] if shapes and shapes[0] and shapes[0][0] else None
+        units = widths.get(name)
         is_hidden = not model.is_output(name) and not model.is_bypassed(name)
         if is_hidden and units and units <= 2:
             yield (

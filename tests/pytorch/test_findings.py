@@ -4,9 +4,12 @@ import ast
 import re
 
 import pytest
+from torch import nn
 
 import tb_layerlens as ll
 from benchmarks.findings.pytorch.__main__ import run
+from benchmarks.findings.pytorch.healthy import IMAGES
+from benchmarks.findings.pytorch.training import Trainer
 from tb_layerlens.findings.pytorch_words import WORDS, reworded
 from tb_layerlens.reading.run import data_of
 from tb_layerlens.views.findings import findings
@@ -71,3 +74,13 @@ def test_the_loops_rules_count_as_checked_only_for_a_loop(tmp_path):
         findings(data_of(one))["checked"] for _, one in sorted(ll.runs(tmp_path).items())
     )
     assert loop.keys() - arrays.keys() == {"stale_gradients", "not_optimized", "eval_mode"}
+
+
+@pytest.mark.parametrize("channels", [2, 16])
+def test_a_convolutions_width_is_its_channels(tmp_path, channels):
+    shrinking = nn.Conv2d(1, channels, 4, stride=4)  # Its outputs are 2 by 2.
+    model = nn.Sequential(shrinking, nn.Tanh(), nn.Flatten(), nn.Linear(4 * channels, 10))
+    Trainer(str(tmp_path), 0).fit(IMAGES, model, before=lambda _, __, y: y.random_(10))
+    (found,) = ll.diagnose(tmp_path)
+    assert found.rule == "no_progress"
+    assert ("whose width is 2" in found.advice) == (channels == 2)

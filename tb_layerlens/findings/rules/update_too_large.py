@@ -77,7 +77,7 @@ def _undoes_training(
         f"The updates are too large for a trained model: at step {evidence.step(peak):,} a typical "
         f"kernel changed by {number(paces[peak])} of its size. {lost.sentence}"
     )
-    advice = f"{_advice(evidence, peak)} Start again from the trained weights."
+    advice = f"{_advice(evidence, peak, is_trained=True)} Start again from the trained weights."
     rows = {evidence[WEIGHT].series[row].layer: row for row in where(ratios[:, at] > 0)}
     row = next((rows[one] for one in lost.layers if one in rows), int(np.nanargmax(ratios[:, at])))
     series, step = evidence.update_of(row), evidence.step(at)
@@ -148,7 +148,7 @@ def _finding(evidence: Evidence, ratios: Array, at: int, severity: Severity) -> 
         f"{number(ratios[row])} times its size{_as_did(others)}."
     )
     rate = evidence.learning_rate[at]
-    advice = _advice(evidence, at)
+    advice = _advice(evidence, at, evidence.came_trained(series.layer))
     start = evidence.data.starts.get(evidence.step(at))
     if start and 0 < 2 * (earlier := start.earlier_learning_rate or 0) < rate:
         message += f" Training began anew there, with the rate up from {earlier:.3g} to {rate:.3g}."
@@ -156,8 +156,8 @@ def _finding(evidence: Evidence, ratios: Array, at: int, severity: Severity) -> 
     return shown_by(series, "update_ratio", RULE, severity, evidence.step(at), message, advice)
 
 
-def _advice(evidence: Evidence, at: int) -> str:
-    rate, pace = evidence.learning_rate[at], 0.001 if evidence.has_trained_base else 0.01
+def _advice(evidence: Evidence, at: int, is_trained: bool) -> str:
+    rate, pace = evidence.learning_rate[at], 0.001 if is_trained else 0.01
     return (
         f"Lower the learning rate{f' (it was {rate:.3g})' * bool(rate > 0)} or warm it up, until a "
         f"step changes weights by under {pace} of their size."

@@ -61,7 +61,6 @@ class ModuleObserver:
         self._habits: Sequence[Document] = ()
         self._last: tuple[object, Outline] | None = None
         self._earlier = _Unread()
-        self._has_fallen_back = False
 
     @property
     def worker(self) -> int:
@@ -151,9 +150,7 @@ class ModuleObserver:
         if not step.is_unplanned:  # Else it is seen too late, and the last logged step stands in.
             self._habits = habits.documents(setting.tree, step.heard, phases, unheld)
         observed.documents = self._habits
-        if step.fallback and not self._has_fallen_back:
-            self._has_fallen_back = True
-            self.failures.append(step.fallback)
+        self.recorder.tell_of_fallback(step.fallback)
 
     def _reused(self, outline: Outline, heard: ModuleListener) -> Outline:
         """That of the step before if it is the same, so that the core need not plan it again."""
