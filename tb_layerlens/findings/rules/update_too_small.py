@@ -101,7 +101,7 @@ def _rounded_away(evidence: Evidence, learning: Learning) -> Finding | None:
     if any_moves:
         message = (
             f"The weights are {series.dtype}, which cannot hold such small steps: rounding leaves "
-            f"{share:.0%} of a typical kernel's values as they were, and most in {series.name}."
+            f"{share:.0%} of a typical kernel's values as they were. {series.name} is hit hardest."
         )
         advice += " Or raise the learning rate."
     is_poor = learning.best_gain < _LITTLE_GAIN * evidence.limits.least_gain
