@@ -9,7 +9,7 @@ from torch import nn
 import tb_layerlens as ll
 from benchmarks.findings.pytorch.__main__ import run
 from benchmarks.findings.pytorch.healthy import IMAGES
-from benchmarks.findings.pytorch.training import Trainer
+from benchmarks.findings.pytorch.training import Trainer, stack
 from tb_layerlens.findings.pytorch_words import WORDS, reworded
 from tb_layerlens.reading.run import data_of
 from tb_layerlens.views.findings import findings
@@ -84,3 +84,22 @@ def test_a_convolutions_width_is_its_channels(tmp_path, channels):
     (found,) = ll.diagnose(tmp_path)
     assert found.rule == "no_progress"
     assert ("whose width is 2" in found.advice) == (channels == 2)
+
+
+@pytest.mark.parametrize(("factor", "rule"), [(0, "no_gradient"), (1e-9, "vanishing_gradient")])
+def test_branches_that_lose_their_gradient_in_one_place_are_one_finding(tmp_path, factor, rule):
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.each = nn.ModuleList(nn.Linear(64, 16) for _ in range(3))
+            self.joined, self.out = nn.Tanh(), stack(16, [32], 10)
+
+        def forward(self, x):
+            x = self.joined(sum(one(x.flatten(1)) for one in self.each))
+            return self.out(x.detach() + factor * (x - x.detach()))
+
+    Trainer(str(tmp_path), 0).fit(IMAGES, Branches())
+    (found,) = ll.diagnose(tmp_path)
+    assert {one.layer for one in (found, *found.symptoms) if one.rule == rule} == {
+        f"each/{at}" for at in range(3)
+    }

@@ -156,3 +156,28 @@ def test_a_block_that_the_first_steps_leave_out_raises_no_alarm(tmp_path, capsys
         Trainer("", 0).fit(task, model, optimizer, steps=60, logged=False)
     assert not lens.should_stop
     assert "no gradient reaches" not in capsys.readouterr().out
+
+
+class Adapted(nn.Module):
+    def __init__(self, frozen):
+        super().__init__()
+        self.frozen = frozen
+        self.down, self.up = nn.Linear(WIDTH, 4, bias=False), nn.Linear(4, WIDTH, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x):
+        return self.frozen(x) + 4 * self.up(self.down(x))
+
+
+@pytest.mark.parametrize("rate", [3e-3, 0.1])
+def test_adapters_stand_a_higher_rate(base, tune, rate):
+    base.requires_grad_(False)
+    base.blocks = nn.ModuleList(map(Adapted, base.blocks))
+    skill, found = tune(Classifier(base), rate)
+    if rate < 0.01:
+        assert skill > 0.8
+        assert found == []
+    else:
+        assert skill < 0.2
+        assert gist(found)[0] == ("warning", "update_too_large")
+        assert "under 0.01 of their size" in found[0].advice

@@ -1,4 +1,4 @@
-"""Fine-tunes public pretrained models, and scores the findings. It downloads about 6 GB."""
+"""Fine-tunes public pretrained models, and scores the findings. It downloads about 5 GB."""
 
 import argparse
 import contextlib

@@ -122,10 +122,12 @@ def _is_uncalled(evidence: Evidence, layer: str) -> bool:
 
 def _cut_after(evidence: Evidence, layer: str) -> str | None:
     """The first layer after it whose output has a gradient."""
-    model = evidence.model
-    graded = {series.layer for series in evidence[ACTIVATION_GRADIENT].series}
-    later = model.layers_around(layer, forward=True) & graded
-    return min(later, key=model.order.__getitem__, default=None)
+    return _first_after(evidence, layer, {s.layer for s in evidence[ACTIVATION_GRADIENT].series})
+
+
+def _first_after(evidence: Evidence, layer: str, among: set[str]) -> str | None:
+    later = evidence.model.layers_around(layer, forward=True) & among
+    return min(later, key=evidence.model.order.__getitem__, default=None)
 
 
 def _always_zero(evidence: Evidence) -> Iterator[Suspect]:
@@ -135,7 +137,9 @@ def _always_zero(evidence: Evidence) -> Iterator[Suspect]:
     for row, series in enumerate(gradients.series):
         rows_of[series.layer].append(row)
     alive = largest(gradients.rms, axis=0) > 0
-    for row in where(largest(gradients.rms[:, -_LAST_STEPS:]) == 0):
+    at_the_end = largest(gradients.rms[:, -_LAST_STEPS:])
+    reached = {gradients.series[row].layer for row in where(at_the_end > 0)}
+    for row in where(at_the_end == 0):
         series = gradients.series[row]
         if row != rows_of[series.layer][0]:
             continue
@@ -163,7 +167,9 @@ def _always_zero(evidence: Evidence) -> Iterator[Suspect]:
         finding = shown_by(
             series, "gradient_norm", RULE, severity, evidence.step(at), message, advice
         )
-        yield Suspect(finding, Cause.ZERO_GRADIENT)
+        yield Suspect(
+            finding, Cause.ZERO_GRADIENT, cut=_first_after(evidence, series.layer, reached)
+        )
 
 
 def _has_lasted(evidence: Evidence, sizes: Array, at: int) -> bool:

@@ -29,7 +29,9 @@ _LITTLE_GAIN = 4
 """Times `least_gain`."""
 _LEAP, _GREAT_LEAP = 3, 10
 _RECOVERED_FALL, _FULL_FALL = 0.1, 0.75
-_OF_TRAINED = 0.02
+_OF_TRAINED, _OF_ADAPTERS = 0.02, 0.2
+"""Times the threshold. Adapters such as LoRA's are new, and usually get ten times the rate."""
+_ADAPTERS_SHARE = 0.1
 _OF_THE_SET_UP = frozenset(["data_scale", "output_mismatch"])
 
 
@@ -66,7 +68,10 @@ def _undoes_training(
     ratios = _ratios(evidence)
     ratios[~(ratios > 0) | (evidence.steps < learning.start)] = np.nan
     paces = median(ratios.T)
-    fast = where(paces >= _OF_TRAINED * evidence.limits.large_update)
+    sizes = np.nan_to_num(largest(evidence[WEIGHT]["count"])) * evidence.is_kernel
+    has_adapters = sizes[largest(ratios) > 0].sum() < _ADAPTERS_SHARE * sizes.sum()
+    level = _OF_ADAPTERS if has_adapters else _OF_TRAINED
+    fast = where(paces >= level * evidence.limits.large_update)
     rules = [one.rule for one in faults(found)]
     if not fast or rules[:1] == [RULE] or not _OF_THE_SET_UP.isdisjoint(rules):
         return None
@@ -77,7 +82,8 @@ def _undoes_training(
         f"The updates are too large for a trained model: at step {evidence.step(peak):,} a typical "
         f"kernel changed by {number(paces[peak])} of its size. {lost.sentence}"
     )
-    advice = f"{_advice(evidence, peak, is_trained=True)} Start again from the trained weights."
+    advice = _advice(evidence, peak, is_trained=not has_adapters)
+    advice += " Start again from the trained weights."
     rows = {evidence[WEIGHT].series[row].layer: row for row in where(ratios[:, at] > 0)}
     row = next((rows[one] for one in lost.layers if one in rows), int(np.nanargmax(ratios[:, at])))
     series, step = evidence.update_of(row), evidence.step(at)
