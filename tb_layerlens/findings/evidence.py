@@ -2,15 +2,16 @@
 
 import bisect
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from tb_layerlens.findings.architecture import Architecture
-from tb_layerlens.findings.arrays import first, flagged, largest, median, where
+from tb_layerlens.findings.arrays import first, flagged, largest, median
+from tb_layerlens.findings.first_weights import FirstWeights
 from tb_layerlens.findings.progress import Progress
+from tb_layerlens.findings.tensors import Tensors
 from tb_layerlens.findings.thresholds import Thresholds
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.records.catalog import Series
@@ -18,16 +19,12 @@ from tb_layerlens.records.curves import LEARNING_RATE, Curve
 from tb_layerlens.records.facts import WeightRole
 from tb_layerlens.records.internals import Internals
 from tb_layerlens.records.loop import Loop
-from tb_layerlens.records.measurement import STATE, Array, Flag
+from tb_layerlens.records.measurement import Array, Flag
 from tb_layerlens.records.names import (
-    ACTIVATION,
     ACTIVATION_GRADIENT,
-    INPUT,
-    TARGET,
     UPDATE,
     WEIGHT,
     WEIGHT_GRADIENT,
-    Key,
 )
 
 _MOST_CELLS = 200_000
@@ -39,53 +36,6 @@ _FEWEST_RECENT = 5
 _MOST_INTERNALS = 200
 _MOST_CURVE_STEPS = 2**18
 _PATIENCE_WHILE_RUNNING = 10
-_TRAINED_SHARE = 0.7
-_OF_FINE_TUNING = 0.05
-
-_MOMENTS = ("count", "mean", "std")
-_COLUMNS = {
-    ACTIVATION: (*_MOMENTS, "zero", "min", "max", "example_spread"),
-    ACTIVATION_GRADIENT: (*_MOMENTS, "zero", "min", "max", "flags"),
-    WEIGHT: (*_MOMENTS, "min", "max"),
-    WEIGHT_GRADIENT: (*_MOMENTS, "zero", "min", "max", "flags"),
-    UPDATE: (*_MOMENTS, "zero", "flags"),
-    INPUT: (*_MOMENTS, "min", "max"),
-    TARGET: (*_MOMENTS, "zero"),
-}
-
-
-class Tensors:
-    """Those of one kind. Each array is tensors × steps, with NaN where nothing was logged."""
-
-    def __init__(self, data: RunData, kind: str, steps: Sequence[int]) -> None:
-        self.series: Sequence[Series] = [s for s in data.series.values() if s.kind == kind]
-        self.row = {series.name: at for at, series in enumerate(self.series)}
-        self._table = data.table(kind, _COLUMNS[kind], list(self.row), steps)
-
-    def __getitem__(self, column: str) -> Array:
-        return self._table[column]
-
-    @cached_property
-    def rms(self) -> Array:
-        """The typical size of a value."""
-        rms: Array = np.hypot(self["mean"], self["std"])
-        return rms
-
-    @cached_property
-    def norm(self) -> Array:
-        norm: Array = self.rms * np.sqrt(self["count"])
-        return norm
-
-    @cached_property
-    def zero_share(self) -> Array:
-        share: Array = self["zero"] / self["count"]
-        return share
-
-    def aligned(self, values: Array, names: Sequence[str]) -> Array:
-        """The rows of `values` for `names`, with NaN for names that are not here."""
-        padded = np.concatenate([values, np.full((1, *values.shape[1:]), np.nan)])
-        rows: Array = padded[np.array([self.row.get(name, -1) for name in names], np.int64)]
-        return rows
 
 
 class Evidence:
@@ -246,63 +196,9 @@ class Evidence:
         return np.array([series.is_matrix for series in self[WEIGHT].series], bool)
 
     @cached_property
-    def starts_untrained(self) -> bool:
-        """Whether a trained bias or scale begins at one constant; true if there is none."""
-        weights = self[WEIGHT]
-        trained = ~np.isnan(largest(self.weight_gradients))
-        constant = (first(weights["std"]) == 0) & (first(weights["count"]) > 1)
-        # A bias that has no gradient by construction stays constant in a trained model too.
-        moves = largest(weights["std"]) > 0
-        vectors = trained & ~self.is_kernel
-        is_fresh = constant | (first(weights.rms) == 0) | self._has_pytorchs_first_values
-        return bool((vectors & constant & moves).any() or is_fresh[vectors].all())
-
-    @cached_property
-    def has_trained_base(self) -> bool:
-        """Whether most of the model came trained, be it frozen or under a new head."""
-        known = [one for own in self._came_trained.values() for one in own]
-        return not self.starts_untrained or sum(known) > _TRAINED_SHARE * len(known)
-
-    @property
-    def gentleness(self) -> float:
-        """The size of a usual update, next to that in a model that is trained from scratch."""
-        return _OF_FINE_TUNING if self.has_trained_base else 1.0
-
-    def came_trained(self, output: str) -> bool:
-        """Whether the layer behind it did, or for one without weights those that feed it."""
-        layer_of, known = self.model.layer_of, self._came_trained
-        names = (
-            [output] if layer_of.get(output, output) in known else self.model.before.get(output, ())
-        )
-        own = [one for name in names for one in known.get(layer_of.get(name, name), ())]
-        return not self.starts_untrained or (self.has_trained_base and all(own))
-
-    @cached_property
-    def _came_trained(self) -> Mapping[str, Sequence[bool]]:
-        """By layer, for each bias and scale: whether it began as no initializer leaves it."""
-        weights, absences = self[WEIGHT], self.data.absences
-        low, high = first(weights["min"]), first(weights["max"])
-        # The bias of an LSTM starts with ones for its forget gate.
-        is_fresh = (low == high) | ((low == 0) & (high == 1)) | self._has_pytorchs_first_values
-        found = defaultdict(list)
-        for row in where(~self.is_kernel & (first(weights["count"]) > 1)):
-            series = weights.series[row]
-            why = absences.get(Key(series.name, WEIGHT_GRADIENT))
-            if not (why and why.code == STATE.code):
-                found[series.layer].append(not is_fresh[row])
-        return dict(found)
-
-    @cached_property
-    def _has_pytorchs_first_values(self) -> Array:
-        """For each weight: PyTorch draws a bias from within ±1/√n, for n inputs or hidden units."""
-        weights = self[WEIGHT]
-        inputs: dict[str, float] = {}
-        for one in weights.series if self.is_pytorch else ():
-            if one.weight and one.weight.fan_in:
-                inputs[one.layer] = min(one.weight.fan_in, inputs.get(one.layer, math.inf))
-        bounds = np.array([inputs.get(one.layer, math.nan) ** -0.5 for one in weights.series])
-        is_within: Array = np.maximum(first(weights["max"]), -first(weights["min"])) <= bounds
-        return is_within
+    def first_weights(self) -> FirstWeights:
+        is_trained = ~np.isnan(largest(self.weight_gradients))
+        return FirstWeights(self.data, self.model, self[WEIGHT], is_trained, self.is_pytorch)
 
     @cached_property
     def opening_gates(self) -> frozenset[str]:

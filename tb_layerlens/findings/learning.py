@@ -192,7 +192,7 @@ class Learning:
             return False
         # Factors and further terms are not recorded, but they show in the first step's loss.
         ratio = self.loss.values[0] / np.float64(_unlearned_loss(self._facts[0].losses[0]))
-        is_scaled_down = ratio < _SCALED_DOWN and self._evidence.starts_untrained
+        is_scaled_down = ratio < _SCALED_DOWN and self._evidence.first_weights.have_new_part
         return not (ratio > _EXTRA_TERMS or is_scaled_down)
 
     @cached_property

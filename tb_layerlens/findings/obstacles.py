@@ -92,7 +92,7 @@ def in_the_weights(evidence: Evidence) -> Iterator[str]:
 def oversized(evidence: Evidence) -> Iterator[str]:
     model, weights = evidence.model, evidence[WEIGHT]
     sizes = first(weights["std"])
-    for row in () if evidence.has_trained_base else where(evidence.is_kernel):
+    for row in () if evidence.first_weights.have_trained_base else where(evidence.is_kernel):
         series = weights.series[row]
         fan_in = series.weight.fan_in if series.weight else None
         is_dense = model.role(series.layer) is LayerRole.LINEAR

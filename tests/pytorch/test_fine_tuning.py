@@ -181,3 +181,22 @@ def test_adapters_stand_a_higher_rate(base, tune, rate):
         assert skill < 0.2
         assert gist(found)[0] == ("warning", "update_too_large")
         assert "under 0.01 of their size" in found[0].advice
+
+
+@pytest.mark.parametrize("has_copies", [False, True])
+def test_small_steps_are_lost_in_bfloat16_unless_they_add_up_in_copies(base, tmp_path, has_copies):
+    model = Classifier(base).bfloat16()
+    weights = list(model.parameters())
+    held = [one.detach().float() for one in weights] if has_copies else weights
+    optimizer = torch.optim.Adam(held, 2e-5)
+    x, y = (torch.tensor(one).split(32) for one in TASK.batches(60, 32, 0))
+    with ll.attach(model, tmp_path, optimizer=optimizer, strict=True):
+        for inputs, labels in zip(x, y, strict=True):
+            model.zero_grad()
+            nn.functional.cross_entropy(model(inputs.bfloat16()).float(), labels.long()).backward()
+            for copied, weight in zip(held, weights, strict=True):
+                copied.grad = weight.grad.to(copied.dtype)
+            optimizer.step()
+            for copied, weight in zip(held, weights, strict=True):
+                weight.detach().copy_(copied)
+    assert any("bfloat16" in one.message for one in ll.diagnose(tmp_path)) != has_copies

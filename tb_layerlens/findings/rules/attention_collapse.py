@@ -33,12 +33,12 @@ def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> 
     recent = slice(-max(1, min(5, len(steps) // 4)), None)
     logit, share = median(logits[:, recent]), median(shares[:, recent])
     # A trained model may come with sharp heads.
-    is_new = (logit >= _GROWTH * first(logits)) | (not evidence.has_trained_base)
+    is_new = (logit >= _GROWTH * first(logits)) | (not evidence.first_weights.have_trained_base)
     collapsed = (logit >= limit) & (share < _NARROW) & is_new
     if not collapsed.any():
         return list(found)
     row = int(np.where(collapsed, logit, 0).argmax())
-    came_with = first(logits[row]) if evidence.has_trained_base else 0
+    came_with = first(logits[row]) if evidence.first_weights.have_trained_base else 0
     is_large = logits[row] >= max(limit / 2, _GROWTH * came_with / 2)
     name, at = names[row], onset(is_large, ~np.isnan(logits[row]))
     step, others = int(steps[at]), int(collapsed.sum()) - 1

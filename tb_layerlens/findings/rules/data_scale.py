@@ -107,7 +107,7 @@ def _learns_badly(evidence: Evidence, learning: Learning, oddity: _Oddity) -> bo
         return learning.gain < _NO_GAIN
     is_regression = learning.term is not None and learning.term.kind in COST_OF_ERROR
     if math.isnan(learning.gain):
-        return evidence.progress.stalled() and evidence.starts_untrained
+        return evidence.progress.stalled() and evidence.first_weights.have_new_part
     return learning.gain < (_POOR_GAIN_OF_REGRESSION if is_regression else _POOR_GAIN)
 
 
@@ -207,7 +207,7 @@ def _input_oddity(
 def _is_scaled_on_the_way(evidence: Evidence, taker: str | None, values: Values) -> bool:
     """Plain ops, such as `x / 255`, are not logged, but show in the size of the next output."""
     outputs = evidence[ACTIVATION]
-    if (row := outputs.row.get(taker or "")) is None or evidence.has_trained_base:
+    if (row := outputs.row.get(taker or "")) is None or evidence.first_weights.have_trained_base:
         return False
     size = float(first(outputs.rms[row]))
     if RANGES.get(evidence.model.function(taker or "") or "", (0, math.inf))[1] <= 1:

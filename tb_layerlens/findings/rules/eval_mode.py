@@ -32,7 +32,9 @@ def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> 
     )
     # A trained model may be tuned so on purpose, as in reinforcement learning.
     is_from_the_start = step <= max(learning.start, evidence.step(0))
-    severity: Severity = NOTE if is_from_the_start and evidence.has_trained_base else WARNING
+    severity: Severity = (
+        NOTE if is_from_the_start and evidence.first_weights.have_trained_base else WARNING
+    )
     advice = "Call model.train() before the training loop, and again after each validation."
     finding = Finding(RULE, severity, layers[0], step, message, advice)
 

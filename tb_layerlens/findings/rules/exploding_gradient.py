@@ -42,7 +42,7 @@ def _across_layers(evidence: Evidence) -> Iterator[Suspect]:
     limit = evidence.limits.exploding_ratio * _PER_BATCH_NORM ** min(norms, _MOST_BATCH_NORMS)
     # A fresh model whose outputs swell too was badly initialised, so less is enough.
     swells = largest(flow.scale[:, 0]) >= _AMPLIFIED * np.maximum(flow.scale[:, 0], 1)
-    swells &= not evidence.has_trained_base
+    swells &= not evidence.first_weights.have_trained_base
     born = ratios[:, 0] >= np.where(swells, limit / _SURGE, limit)
     lately = evidence.lately(ratios)
     first_update = _total(evidence, UPDATE)[0] / _total(evidence, WEIGHT)[0]
@@ -78,7 +78,11 @@ def _over_time(evidence: Evidence) -> Iterator[Suspect]:
     seen = end if lasting else slice(peak, peak + 1)
     if median(loss[seen]) - loss[0] < (_LOSS_RISE - 1) * abs(loss[0]):
         return  # A model that leaves a flat start has growing gradients and a falling loss.
-    if not evidence.starts_untrained and not evidence.ends_badly and not _outgrew(evidence, seen):
+    if (
+        not evidence.first_weights.have_new_part
+        and not evidence.ends_badly
+        and not _outgrew(evidence, seen)
+    ):
         return  # A converged model starts at a gradient of nearly nothing.
     stop = len(total) if lasting else peak + 1
     at = onset(total[:stop] >= _SURGE * start, ~np.isnan(total[:stop]))

@@ -117,7 +117,7 @@ def _spikes(evidence: Evidence, learning: Learning) -> Iterator[Spike]:
         before = max(start.earlier_loss, float(learning.loss.values[0]))
         # Far above how the earlier training ended, it is another task.
         before = math.nan if before > 3 * start.earlier_loss + least_rise else before
-    elif math.isnan(before) and not evidence.starts_untrained:
+    elif math.isnan(before) and not evidence.first_weights.have_new_part:
         # Loaded weights: the first loss is the level, if it shows that they had learned.
         before = float(learning.loss.values[0])
         before = math.nan if learning.guess.gain(before) < _LOST else before

@@ -85,7 +85,7 @@ def _spare(
 ) -> list[tuple[str, str]]:
     """A trained model comes with parts that a task may not use: a pooler, or a mask token."""
     cut_off = [one for one in by_layer if one[1] == DISCONNECTED.code]
-    if not (cut_off and evidence.has_trained_base):
+    if not (cut_off and evidence.first_weights.have_trained_base):
         return []
     uncalled = [one for one in cut_off if _is_uncalled(evidence, one[0])]
     called = [one for one in cut_off if one not in uncalled]

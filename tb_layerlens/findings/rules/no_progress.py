@@ -113,7 +113,7 @@ def _is_flat(evidence: Evidence, learning: Learning) -> bool:
     levels = np.array([learning.first, *(learning.level(at / 4, (at + 1) / 4) for at in range(4))])
     is_level = largest(np.abs(levels / learning.final - 1)) < 2 * _FLAT
     is_same = abs(levels[1] / learning.final - 1) < _FLAT
-    return bool(is_level and is_same and evidence.starts_untrained)
+    return bool(is_level and is_same and evidence.first_weights.have_new_part)
 
 
 def _in_the_training(evidence: Evidence, learning: Learning) -> Iterator[str]:
@@ -127,7 +127,11 @@ def _in_the_training(evidence: Evidence, learning: Learning) -> Iterator[str]:
         pace = float(median(evidence.lately(evidence.update_ratios)))
     known = f" (it {'reached' if has_decayed else 'is'} {rate:.3g})" if rate > 0 else ""
     moves = f"A step changes the weights by {number(pace)} of their size"
-    is_falling, term, slow = learning.is_falling, learning.term, _SLOW * evidence.gentleness
+    is_falling, term, slow = (
+        learning.is_falling,
+        learning.term,
+        _SLOW * evidence.first_weights.usual_pace,
+    )
     if pace > _FAST and not is_falling:
         yield f"{moves}, which may be too much to settle. Lower the learning rate{known} tenfold."
     elif pace < slow:
@@ -160,7 +164,9 @@ def _in_validation(evidence: Evidence, learning: Learning) -> Finding | None:
     if len(gains):
         fails = largest(gains) < bar + least and gains[-1] < bar and learning.gain >= least
     else:  # The untrained model stands in for the guess.
-        is_alike = evidence.starts_untrained and not (learning.term and learning.term.is_weighted)
+        is_alike = evidence.first_weights.have_new_part and not (
+            learning.term and learning.term.is_weighted
+        )
         fails = is_alike and smallest(losses) >= learning.first >= 2 * learning.final >= 0
     if not fails or not learning.validation_lags:
         return None

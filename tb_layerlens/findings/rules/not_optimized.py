@@ -52,4 +52,4 @@ def _is_a_trained_base(evidence: Evidence, layers: set[str], others: set[str]) -
     """As when only a new head is handed to the optimizer."""
     order = evidence.model.order
     is_first = max(order.get(one, 0) for one in layers) < min(order.get(one, 0) for one in others)
-    return is_first and evidence.has_trained_base
+    return is_first and evidence.first_weights.have_trained_base

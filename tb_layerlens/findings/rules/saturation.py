@@ -122,7 +122,7 @@ def _severity(
 ) -> Severity | None:
     """Units that saturate bit by bit while the loss falls are only growing confident."""
     progress = evidence.progress
-    trained_before = progress.known and evidence.came_trained(series.name)
+    trained_before = progress.known and evidence.first_weights.came_trained(series.name)
     unearned = sudden or (at == 0 and not trained_before)
     stalled = progress.stalled(at) and (unearned or (at > 0 and progress.stalled()))
     if evidence.model.is_output(series.name):

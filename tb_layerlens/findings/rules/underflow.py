@@ -6,8 +6,9 @@ import numpy as np
 
 from tb_layerlens.findings.arrays import largest, onset, where
 from tb_layerlens.findings.causes import Cause, Suspect
-from tb_layerlens.findings.evidence import Evidence, Tensors
+from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.findings.finding import WARNING, shown_by
+from tb_layerlens.findings.tensors import Tensors
 from tb_layerlens.findings.wording import number, since, with_loss
 from tb_layerlens.records.measurement import Array
 from tb_layerlens.records.names import ACTIVATION_GRADIENT, WEIGHT_GRADIENT, spoken

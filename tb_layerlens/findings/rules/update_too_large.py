@@ -63,7 +63,7 @@ def _undoes_training(
     evidence: Evidence, learning: Learning, found: Sequence[Finding]
 ) -> Finding | None:
     """Steps that suit a new model can wipe out what a trained one knew."""
-    if not evidence.has_trained_base or learning.span < evidence.limits.patience:
+    if not evidence.first_weights.have_trained_base or learning.span < evidence.limits.patience:
         return None
     ratios = _ratios(evidence)
     ratios[~(ratios > 0) | (evidence.steps < learning.start)] = np.nan
@@ -154,7 +154,7 @@ def _finding(evidence: Evidence, ratios: Array, at: int, severity: Severity) -> 
         f"{number(ratios[row])} times its size{_as_did(others)}."
     )
     rate = evidence.learning_rate[at]
-    advice = _advice(evidence, at, evidence.came_trained(series.layer))
+    advice = _advice(evidence, at, evidence.first_weights.came_trained(series.layer))
     start = evidence.data.starts.get(evidence.step(at))
     if start and 0 < 2 * (earlier := start.earlier_learning_rate or 0) < rate:
         message += f" Training began anew there, with the rate up from {earlier:.3g} to {rate:.3g}."

@@ -33,7 +33,8 @@ _WITH_LITTLE_GAIN = 15
 _LITTLE_GAIN = 4
 """Times `least_gain`."""
 _USUAL_RATE = 5e-3
-_COARSE = ("bfloat16", "float16")
+_COARSE = {"bfloat16": 2**-7, "float16": 2**-10}
+"""The last digit of a value near 1."""
 _MOSTLY_LOST = 0.8
 
 
@@ -58,7 +59,9 @@ def _with_little_gain(
     evidence: Evidence, learning: Learning, found: Sequence[Finding]
 ) -> list[Finding]:
     """A milder level is enough for a model that is little better than a constant guess."""
-    limit = max(_WITH_LITTLE_GAIN * evidence.gentleness, 1) * evidence.limits.small_update
+    limit = (
+        max(_WITH_LITTLE_GAIN * evidence.first_weights.usual_pace, 1) * evidence.limits.small_update
+    )
     fastest = largest(evidence.update_ratios, axis=0)
     is_poor = learning.best_gain < _LITTLE_GAIN * evidence.limits.least_gain
     if faults(found) or not is_poor or learning.span < evidence.limits.patience:
@@ -91,7 +94,11 @@ def _rounded_away(evidence: Evidence, learning: Learning) -> Finding | None:
     # Beside weights that move, one that never does is just not being updated.
     if any_moves := bool((moved[evidence.is_kernel] > 0).any()):
         is_due &= (moved > 0).any(axis=1, keepdims=True)
-    lost = median(np.where(is_due, 1 - moved / pulled, np.nan))
+    # With a copy in float32, or random rounding, small steps add up and move large values too.
+    updates, digit = evidence[UPDATE], np.array([_COARSE.get(one.dtype, 0) for one in weights])
+    peaks = updates.aligned(np.maximum(updates["max"], -updates["min"]), names)
+    is_stuck = peaks < digit[:, None] * evidence[WEIGHT].rms
+    lost = median(np.where(is_due, (1 - moved / pulled) * is_stuck, np.nan))
     if not (share := float(median(lost))) >= _MOSTLY_LOST:
         return None
     series = evidence.update_of(int(np.nanargmax(lost)))
@@ -132,7 +139,7 @@ def _whole_model(evidence: Evidence, ratios: Array) -> Suspect | None:
     # A trained model may be tuned gently, or have converged and have hardly any gradient left.
     held_back = ratio < _IF_TRAINED_BEFORE * limit and rate < _TINY_RATE
     has_gradient = evidence.lately(largest(evidence.weight_gradients, axis=0)) != 0
-    if not has_gradient or not (evidence.starts_untrained or held_back):
+    if not has_gradient or not (evidence.first_weights.have_new_part or held_back):
         return None
     return Suspect(_finding(evidence, at), Cause.SMALL_UPDATE, everywhere=True)
 

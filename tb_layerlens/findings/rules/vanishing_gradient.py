@@ -32,7 +32,7 @@ def check(evidence: Evidence) -> Iterator[Suspect]:
         judged = slice(1)
     ratio = median(ratios[:, judged])
     # A base that has been trained once has shown that its gradients are enough.
-    is_stalled = evidence.progress.stalled() and not evidence.has_trained_base
+    is_stalled = evidence.progress.stalled() and not evidence.first_weights.have_trained_base
     is_stuck = is_stalled or _ignores_its_input(evidence)
     limit = evidence.limits.vanishing_ratio * (_WITH_STALLED_LOSS if is_stuck else 1)
     starved = [
@@ -127,6 +127,5 @@ def _examine(
     )
     message = with_loss(evidence, message)
     finding = shown_by(series, "gradient_norm", RULE, WARNING, evidence.step(at), message, advice)
-    return Suspect(
-        finding, Cause.BLOCKED if abrupt else Cause.FADING, cut=flow.series[path[1]].name
-    )
+    cause = Cause.BLOCKED if abrupt else Cause.FADING
+    return Suspect(finding, cause, cut=flow.series[path[1]].name)
