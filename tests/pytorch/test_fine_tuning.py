@@ -183,20 +183,33 @@ def test_adapters_stand_a_higher_rate(base, tune, rate):
         assert "under 0.01 of their size" in found[0].advice
 
 
-@pytest.mark.parametrize("has_copies", [False, True])
-def test_small_steps_are_lost_in_bfloat16_unless_they_add_up_in_copies(base, tmp_path, has_copies):
+class AdamWithCopies(torch.optim.Adam):
+    def __init__(self, weights, rate):
+        super().__init__(weights := list(weights), rate)
+        self.pairs = [(one, one.detach().float()) for one in weights]
+
+    def step(self):
+        for weight, copied in self.pairs:
+            weight.data, weight.grad = copied, weight.grad.float()
+        super().step()
+        for weight, copied in self.pairs:
+            weight.grad, weight.data = None, copied.bfloat16()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, AdamWithCopies])
+def test_small_steps_are_lost_in_bfloat16_unless_they_add_up_in_copies(base, tmp_path, kind):
     model = Classifier(base).bfloat16()
-    weights = list(model.parameters())
-    held = [one.detach().float() for one in weights] if has_copies else weights
-    optimizer = torch.optim.Adam(held, 2e-5)
-    x, y = (torch.tensor(one).split(32) for one in TASK.batches(60, 32, 0))
-    with ll.attach(model, tmp_path, optimizer=optimizer, strict=True):
-        for inputs, labels in zip(x, y, strict=True):
-            model.zero_grad()
-            nn.functional.cross_entropy(model(inputs.bfloat16()).float(), labels.long()).backward()
-            for copied, weight in zip(held, weights, strict=True):
-                copied.grad = weight.grad.to(copied.dtype)
-            optimizer.step()
-            for copied, weight in zip(held, weights, strict=True):
-                weight.detach().copy_(copied)
-    assert any("bfloat16" in one.message for one in ll.diagnose(tmp_path)) != has_copies
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+    model.register_forward_hook(lambda *call: call[2].float())
+    Trainer(str(tmp_path), 0).fit(TASK, model, kind(model.parameters(), 2e-5), steps=60)
+    is_told = any("bfloat16" in one.message for one in ll.diagnose(tmp_path))
+    assert is_told == (kind is torch.optim.Adam)
+
+
+def test_an_easy_first_batch_makes_no_spike(trained, tune):
+    def spoil_some(step, inputs, targets):
+        targets[: (0, 1, 7, 3, 12, 1, 6)[step % 7] + (step > 0)] = 0
+
+    assert "loss_spike" not in [
+        one.rule for one in tune(copy.deepcopy(trained), 1e-4, before=spoil_some)[1]
+    ]

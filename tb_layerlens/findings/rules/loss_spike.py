@@ -26,6 +26,7 @@ _LEAST_RISE = 0.15
 """Of an untrained model's loss."""
 _AFTER_A_START = 2
 """Times the threshold: the level before a start is known less well."""
+_BY_CHANCE = 3
 _LEAD = 8
 _USUAL_STEPS = 12
 _RATE_LEAP, _UPDATE_LEAP, _DATA_LEAP = 2, 3, 5
@@ -111,7 +112,7 @@ def _spikes(evidence: Evidence, learning: Learning) -> Iterator[Spike]:
     loss = Curve(whole.steps[is_finite], whole.values[is_finite])
     ratio, starts = evidence.limits.spike_ratio, evidence.data.starts
     least_rise = _LEAST_RISE * _untrained_loss(evidence, learning)
-    start = starts.get(learning.start)
+    start, opening_ratio = starts.get(learning.start), _AFTER_A_START * ratio
     before = typical(loss.values[loss.steps < learning.start][-4 * _LEAD :])
     if math.isnan(before) and start and start.earlier_loss is not None:
         before = max(start.earlier_loss, float(learning.loss.values[0]))
@@ -121,7 +122,8 @@ def _spikes(evidence: Evidence, learning: Learning) -> Iterator[Spike]:
         # Loaded weights: the first loss is the level, if it shows that they had learned.
         before = float(learning.loss.values[0])
         before = math.nan if learning.guess.gain(before) < _LOST else before
-    opening = spike_after_start(learning.loss, before, _AFTER_A_START * ratio, least_rise)
+        opening_ratio = float(np.fmax(opening_ratio, _luck(learning.loss.values)))
+    opening = spike_after_start(learning.loss, before, opening_ratio, least_rise)
     if opening:
         yield opening
     for spike in spikes(loss, ratio, least_rise):
@@ -131,6 +133,11 @@ def _spikes(evidence: Evidence, learning: Learning) -> Iterator[Spike]:
         )
         if not is_new_task:
             yield spike
+
+
+def _luck(losses: Array) -> float:
+    """How many times below the others one batch's loss can be by chance: about three spreads."""
+    return float(np.exp(_BY_CHANCE * median(np.abs(np.diff(np.log(losses))))))
 
 
 def _untrained_loss(evidence: Evidence, learning: Learning) -> float:

@@ -97,8 +97,8 @@ def _rounded_away(evidence: Evidence, learning: Learning) -> Finding | None:
     # With a copy in float32, or random rounding, small steps add up and move large values too.
     updates, digit = evidence[UPDATE], np.array([_COARSE.get(one.dtype, 0) for one in weights])
     peaks = updates.aligned(np.maximum(updates["max"], -updates["min"]), names)
-    is_stuck = peaks < digit[:, None] * evidence[WEIGHT].rms
-    lost = median(np.where(is_due, (1 - moved / pulled) * is_stuck, np.nan))
+    is_stuck = evidence.lately(peaks / evidence[WEIGHT].rms) < digit / 2
+    lost = median(np.where(is_due, 1 - moved / pulled, np.nan)) * is_stuck
     if not (share := float(median(lost))) >= _MOSTLY_LOST:
         return None
     series = evidence.update_of(int(np.nanargmax(lost)))
