@@ -56,6 +56,12 @@ def adapted_llama():
     return model, text, {"labels": text()["input_ids"]}
 
 
+def gpt2_with_its_tokens_as_labels():
+    config = hf.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=SMALL["vocab_size"])
+    tokens = text()["input_ids"]
+    return hf.GPT2LMHeadModel(config), lambda: {"input_ids": tokens}, {"labels": tokens}
+
+
 def trained(architecture, folder=None):
     torch.manual_seed(0)
     model, inputs, rest = architecture()
@@ -70,7 +76,9 @@ def trained(architecture, folder=None):
     return model, list(inputs())
 
 
-@pytest.mark.parametrize("architecture", [bert, convnext, clip, adapted_llama])
+@pytest.mark.parametrize(
+    "architecture", [bert, convnext, clip, adapted_llama, gpt2_with_its_tokens_as_labels]
+)
 def test_it(architecture, tmp_path):
     (plain, inputs), (model, _) = trained(architecture), trained(architecture, tmp_path)
     assert same_state(plain, model)

@@ -227,6 +227,11 @@ class ModuleListener(FailsQuietly):
             labelled += [
                 (name + own, one) for own, one in named_tensors(value) if "mask" not in name
             ]
+        # A language model gets its tokens once more as its labels.
+        inputs = {id(one) for label, one in labelled if label != "labels"}
+        labelled = [
+            (name, one) for name, one in labelled if name != "labels" or id(one) not in inputs
+        ]
         known = set(self._tree.input_names)
         for label, tensor in labelled:
             is_made = any(isinstance(one, SeenOutput) for one in self.flow.sources_of([tensor]))
