@@ -7,6 +7,7 @@ import pytest
 
 import tb_layerlens as ll
 from tb_layerlens.capture import reporting
+from tb_layerlens.findings.finding import Finding
 from tb_layerlens.reading.index import list_run
 from tb_layerlens.views.stored_summary import stored_summary
 from tests.core.numpy_backend import NumpyObserver
@@ -50,6 +51,21 @@ def test_told_once_and_worked_out_off_the_training_thread(tmp_path, capsys, judg
     assert [(one.rule, thread) for one, thread in told] == [("dead_units", threading.main_thread())]
     assert capsys.readouterr().out.count(told[0][0].advice) == 1
     assert {*judgements[:-1]} == {(True, False)} and not judgements[-1][0]
+
+
+@pytest.mark.parametrize(("rule", "times"), [("update_too_large", 1), ("dead_units", 2)])
+def test_a_fault_of_the_whole_model_is_told_once_at_whichever_layer(
+    tmp_path, monkeypatch, rule, times
+):
+    def find(run, is_running):
+        return [Finding(rule, "warning", "early" if is_running else "late", 0, "", "")]
+
+    monkeypatch.setattr(reporting, "find", find)
+    told = []
+    with watch(dead(), tmp_path, on_finding=told.append, strict=True) as step:
+        for at in range(200):
+            step(*batch(at))
+    assert len(told) == times
 
 
 def test_a_training_that_has_ended_leaves_its_row_of_the_runs_table(tmp_path):

@@ -325,6 +325,29 @@ def test_updates_by_hand_whose_gradients_are_never_zeroed(tmp_path):
     assert [(one.rule, one.step) for one in ll.diagnose(tmp_path)] == [("stale_gradients", 1)]
 
 
+@pytest.mark.parametrize("is_told", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_optimizer_of_copies_that_the_loop_writes_back(tmp_path, is_told, dtype):
+    model = nn.Sequential(mlp(), nn.LayerNorm(3)).to(dtype)  # Its scale moves only now and then.
+    weights = list(model.parameters())
+    copies = [one.detach().double() for one in weights]
+    optimizer, moves = torch.optim.Adam(copies, 1e-3), []
+    with attach(model, tmp_path, **({"optimizer": optimizer} if is_told else {})):
+        for x, y in batches(8):
+            model.zero_grad()
+            F.cross_entropy(model(x.to(dtype)), y).backward()
+            for copied, weight in zip(copies, weights, strict=True):
+                copied.grad = weight.grad.double()
+            optimizer.step()
+            moves.append(array(copies[0].to(dtype).double() - weights[0].double()))
+            for copied, weight in zip(copies, weights, strict=True):
+                weight.detach().copy_(copied)
+    run = ll.read(tmp_path)
+    logged = data_of(run).table("update", ["std"], run.names("update")[:1])["std"][0]
+    np.testing.assert_allclose(logged, np.std(moves, axis=(1, 2)), rtol=1e-4)
+    assert ll.diagnose(run) == []
+
+
 def test_a_loop_that_updates_nothing_is_told_so(tmp_path):
     model = mlp()
     with pytest.warns(ll.LayerLensWarning, match="nothing has"), ll.attach(model, tmp_path):

@@ -20,10 +20,11 @@ def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> 
     steps, updates = evidence.last_steps_with(lambda loop: bool(loop.unheld)), evidence[UPDATE]
     unheld = set(evidence.loops[steps[-1]].unheld) if steps else set()
     # An optimizer may hold copies of them, or the loop may change them by hand.
-    still = [
-        s for at, s in enumerate(updates.series) if s.name in unheld and updates.rms[at, -1] == 0
-    ]
-    if not still:
+    own = [(s, updates.rms[at, -1]) for at, s in enumerate(updates.series) if s.name in unheld]
+    still = [series for series, change in own if change == 0]
+    if any(change > 0 for _, change in own):  # 16 bits show a copy's steps only now and then.
+        still = [series for series in still if "float16" not in series.dtype]
+    if not still or evidence.learning_rate[-1] == 0:
         return list(found)
     layers = {series.layer for series in still}
     others = {s.layer for s in evidence[WEIGHT_GRADIENT].series if s.name not in unheld}

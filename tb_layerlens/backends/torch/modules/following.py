@@ -358,7 +358,9 @@ class LoopFollower(Follower):
             with step.own_work():
                 self._optimizers.unheld()  # It finds the optimizers that are yet to have a turn.
         if self._optimizers.completes_a_round(step.stepped):
-            self._end()
+            step.awaits_copying = self._optimizers.may_hold_copies
+            if not step.awaits_copying:
+                self._end()
 
     def _split(self, step: Step) -> Step:
         """Ends a round that waited in vain. What has run since belongs to the next."""

@@ -1,5 +1,6 @@
 """The optimizers that train a model, and when their steps make up one step of the training."""
 
+import functools
 import gc
 import weakref
 from collections.abc import Iterator, Sequence
@@ -81,6 +82,14 @@ class Optimizers:
         if self.primary is None and self._are_missing is None:
             self._are_missing = not self.held_by(_all_optimizers())
         return self.primary is None and bool(self._are_missing)
+
+    @functools.cached_property
+    def may_hold_copies(self) -> bool:
+        """Whether one that we were given holds other tensors than the model's weights."""
+        if not self._is_told or self._tree.is_sharded:
+            return False
+        held = (id(p) for one in self.known() for p in parameters_of(one))
+        return not all(one in self._tree.parameters for one in held)
 
     def counts(self) -> Counts:
         return dict(self._counts or {})

@@ -81,6 +81,8 @@ class Step(FailsQuietly):
         self.is_in_eval = False
         self.unread_sum: Any = None
         """Of the first layer's gradient on a device, which we would have to wait for."""
+        self.awaits_copying = False
+        """Whether its optimizers have stepped, but on copies that the loop is yet to write back."""
         self.dropped = 0
         """How many backward passes were zeroed without an update."""
         self._passes: list[weakref.ref[KeptPass]] = []
@@ -117,7 +119,7 @@ class Step(FailsQuietly):
     @property
     def was_updated_by_hand(self) -> bool:
         with private.without_modes():
-            return not all(
+            return self.awaits_copying or not all(
                 torch.allclose(now, before, 0, 0, equal_nan=True) for now, before in self._witnesses
             )
 
@@ -263,7 +265,8 @@ class Step(FailsQuietly):
             self._is_provisional = is_provisional
             known = self.setting.optimizers.known() or [None]
             for one in known if self.heard and not is_provisional else ():
-                held = parameters_of(one) if one else self._parameters()
+                holds_own = one and self.setting.optimizers.held_by([one])
+                held = parameters_of(one) if holds_own else self._parameters()
                 self.phases[-1].left_over[id(one)] = weight_gradients.left_over(held)
         return self.phases[-1]
 
