@@ -1,6 +1,5 @@
 """The signs that a trained model has lost what it knew."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,14 +29,13 @@ def forgetting(evidence: Evidence, learning: Learning) -> Forgetting | None:
 def _in_the_features(evidence: Evidence, learning: Learning) -> Forgetting | None:
     """A new head learns nothing, and the layers tell examples apart far less than they did."""
     at_start = int(np.searchsorted(evidence.steps, learning.start))
-    has_no_gain = learning.best_gain < evidence.limits.least_gain
-    if math.isnan(learning.best_gain):
-        has_no_gain = evidence.progress.stalled(at_start)
+    if not learning.stays_under(evidence.limits.least_gain, at_start):
+        return None
     outputs = evidence[ACTIVATION]
     spreads = outputs["example_spread"] / outputs.rms
     left = evidence.lately(spreads) / first(spreads[:, at_start:])
     faded = [outputs.series[row] for row in where(left < _FADED)]
-    if not has_no_gain or len(faded) < max(_FADED_LAYERS * np.isfinite(left).sum(), 1):
+    if len(faded) < max(_FADED_LAYERS * np.isfinite(left).sum(), 1):
         return None
     others = f" and {len(faded) - 1:,} later layer{'s' * (len(faded) > 2)}" * (len(faded) > 1)
     sentence = (

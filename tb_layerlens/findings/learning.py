@@ -116,6 +116,12 @@ class Learning:
         """Dropout and augmentation can hide in training what validation shows."""
         return best_of(self.gain, *self.validation_gains[-1:]) if self.gain < math.inf else math.nan
 
+    def stays_under(self, gain: float, at: int = 0) -> bool:
+        """Where the gain is unknown, whether the loss has stalled from the logged step `at` on."""
+        if math.isnan(self.best_gain):
+            return self._evidence.progress.stalled(at)
+        return self.best_gain < gain
+
     @property
     def may_be_merely_unsure(self) -> bool:
         """Whether a low gain may hide many right answers, with no accuracy to tell.

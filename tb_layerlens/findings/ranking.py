@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tb_layerlens.findings.finding import NOTE, SEVERITIES, Finding
+from tb_layerlens.records.names import WEIGHT_GRADIENT
 
 # A NaN is never folded away, and retracing has nothing to do with learning.
 _ALWAYS_APART = ("non_finite", "retracing")
@@ -12,6 +13,11 @@ _ALWAYS_APART = ("non_finite", "retracing")
 def faults(found: Sequence[Finding]) -> list[Finding]:
     """The warnings and errors that can keep a model from learning."""
     return [one for one in found if one.severity != NOTE and one.rule != "retracing"]
+
+
+def is_cut_off(finding: Finding) -> bool:
+    """Whether weights have no gradient at all. That lies in the code, so no other fault did it."""
+    return finding.rule == "no_gradient" and finding.kind != WEIGHT_GRADIENT
 
 
 def as_cause(

@@ -38,13 +38,9 @@ class Result:
             return "void"  # It did not learn or fail as it was meant to.
         if self.answer is None:
             return "ALARM" if is_alarmed or self.announced else "quiet"
-        return (
-            "right"
-            if self.answer.is_first_of(self.findings)
-            else "WRONG"
-            if is_alarmed
-            else "GREEN"
-        )
+        if self.answer.is_first_of(self.findings):
+            return "right"
+        return "WRONG" if is_alarmed else "GREEN"
 
     def __str__(self) -> str:
         lines = [f"{self.verdict} {self.name}, skill {self.skill:.2f}"]

@@ -8,7 +8,7 @@ from tb_layerlens.findings.arrays import first, largest, median, onset
 from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.findings.finding import NOTE, WARNING, Finding
 from tb_layerlens.findings.learning import Learning
-from tb_layerlens.findings.ranking import as_cause, as_symptom, beside, faults
+from tb_layerlens.findings.ranking import as_cause, as_symptom, beside, faults, is_cut_off
 from tb_layerlens.findings.wording import number, with_loss
 from tb_layerlens.records.measurement import Array
 from tb_layerlens.records.names import ACTIVATION, Key, spoken
@@ -98,5 +98,4 @@ def _sharpest(evidence: Evidence, name: str) -> Array:
 def _explains(evidence: Evidence, step: int, other: Finding) -> bool:
     if other.rule == "non_finite":
         return evidence.nan_is_overflow
-    is_cut_off = other.rule == "no_gradient" and other.kind != "weight_gradient"
-    return not is_cut_off and (other.rule in _BLOW_UPS or other.step >= step // 2)
+    return not is_cut_off(other) and (other.rule in _BLOW_UPS or other.step >= step // 2)

@@ -12,7 +12,7 @@ from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.findings.finding import NOTE, WARNING, Finding
 from tb_layerlens.findings.last_layer import RANGES
 from tb_layerlens.findings.learning import Learning
-from tb_layerlens.findings.ranking import as_cause, beside, faults
+from tb_layerlens.findings.ranking import as_cause, beside, faults, is_cut_off
 from tb_layerlens.findings.wording import extent, number, with_excuse
 from tb_layerlens.records.data import Values
 from tb_layerlens.records.facts import LayerRole
@@ -95,7 +95,7 @@ def _explains(evidence: Evidence, learning: Learning, oddity: _Oddity, other: Fi
         return oddity.excess >= 1 and evidence.updates_follow_gradients
     if other.rule == "update_too_small":  # A rate that was lowered to cope with them.
         return oddity.excess >= 1 and not evidence.updates_follow_gradients
-    if other.rule == "no_gradient" and other.kind != "weight_gradient":
+    if is_cut_off(other):
         return False
     return other.rule in _OF_LARGE_DATA and (oddity.excess >= 1 or other.rule == "saturation")
 

@@ -42,7 +42,8 @@ def _absent(evidence: Evidence) -> Iterator[Suspect]:
     for key, why in data.absences.items():
         if key.kind == WEIGHT_GRADIENT and why.code in (DISCONNECTED.code, NOT_REQUESTED.code):
             by_layer[_layer_of(evidence, key), why.code].append(key)
-    if spare := _spare(evidence, by_layer):
+    graded = {series.layer for series in evidence[ACTIVATION_GRADIENT].series}
+    if spare := _spare(evidence, by_layer, graded):
         yield _spare_note(evidence, [key for one in spare for key in by_layer.pop(one)])
     # Stochastic depth and experts leave out other layers in each step.
     is_early = evidence.is_running and evidence.span < evidence.limits.patience
@@ -52,7 +53,7 @@ def _absent(evidence: Evidence) -> Iterator[Suspect]:
         names, step = listing([key.name for key in keys], 6), min(map(data.absent_since, keys))
         cut = None
         if code == DISCONNECTED.code:
-            cut = _cut_after(evidence, layer)
+            cut = _first_after(evidence, layer, graded)
             place = f"The gradient gets back as far as {spoken(cut)}. Look in it and just before it"
             message = (
                 f"{spoken(layer)} is trainable but cut off from the loss: no gradient reaches "
@@ -81,19 +82,18 @@ def _absent(evidence: Evidence) -> Iterator[Suspect]:
 
 
 def _spare(
-    evidence: Evidence, by_layer: Mapping[tuple[str, str], Sequence[Key]]
+    evidence: Evidence, by_layer: Mapping[tuple[str, str], Sequence[Key]], graded: set[str]
 ) -> list[tuple[str, str]]:
     """A trained model comes with parts that a task may not use: a pooler, or a mask token."""
     cut_off = [one for one in by_layer if one[1] == DISCONNECTED.code]
     if not (cut_off and evidence.first_weights.have_trained_base):
         return []
     uncalled = [one for one in cut_off if _is_uncalled(evidence, one[0])]
-    called = [one for one in cut_off if one not in uncalled]
+    called = [one for one in cut_off if not _is_uncalled(evidence, one[0])]
     if sum(len(by_layer[one]) for one in called) >= len(evidence[WEIGHT_GRADIENT].series):
         return uncalled  # So much is cut off that its way to the loss may just not show.
-    graded = {series.layer for series in evidence[ACTIVATION_GRADIENT].series}
     return uncalled + [
-        one for one in called if one[0] in graded or not _cut_after(evidence, one[0])
+        one for one in called if one[0] in graded or not _first_after(evidence, one[0], graded)
     ]
 
 
@@ -118,11 +118,6 @@ def _layer_of(evidence: Evidence, key: Key) -> str:
 
 def _is_uncalled(evidence: Evidence, layer: str) -> bool:
     return evidence.model.traced and not evidence.model.outputs_of(layer)
-
-
-def _cut_after(evidence: Evidence, layer: str) -> str | None:
-    """The first layer after it whose output has a gradient."""
-    return _first_after(evidence, layer, {s.layer for s in evidence[ACTIVATION_GRADIENT].series})
 
 
 def _first_after(evidence: Evidence, layer: str, among: set[str]) -> str | None:

@@ -127,11 +127,8 @@ def _in_the_training(evidence: Evidence, learning: Learning) -> Iterator[str]:
         pace = float(median(evidence.lately(evidence.update_ratios)))
     known = f" (it {'reached' if has_decayed else 'is'} {rate:.3g})" if rate > 0 else ""
     moves = f"A step changes the weights by {number(pace)} of their size"
-    is_falling, term, slow = (
-        learning.is_falling,
-        learning.term,
-        _SLOW * evidence.first_weights.usual_pace,
-    )
+    is_falling, term = learning.is_falling, learning.term
+    slow = _SLOW * evidence.first_weights.usual_pace
     if pace > _FAST and not is_falling:
         yield f"{moves}, which may be too much to settle. Lower the learning rate{known} tenfold."
     elif pace < slow:

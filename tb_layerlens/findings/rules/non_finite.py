@@ -95,7 +95,7 @@ def examine(data: RunData, origin: Origin | None = None) -> Breakdown:
         origin.layer,
         origin.first_step,
         origin.sentence(),
-        _advice(data, origin),
+        _advice(data, origin, bool(shown and data.series[shown].dtype == "float16")),
         last_step=origin.last_step if origin.last_step != origin.first_step else None,
         name=shown and shown.name,
         kind=shown and shown.kind,
@@ -108,16 +108,15 @@ def examine(data: RunData, origin: Origin | None = None) -> Breakdown:
     return Breakdown(finding, sound, lasting, overflowed, origin.stage == stages.INPUT)
 
 
-def _advice(data: RunData, origin: Origin) -> str:
+def _advice(data: RunData, origin: Origin, is_float16: bool) -> str:
     roles = {layer.name: layer.role for layer in data.structure.layers}
-    is_lookup = roles.get(origin.layer or "") is LayerRole.EMBEDDING and not origin.is_between
-    if is_lookup and (origin.stage, origin.value) == (stages.FORWARD, "NaN"):
+    role = None if origin.is_between else roles.get(origin.layer or "")
+    if role is LayerRole.EMBEDDING and (origin.stage, origin.value) == (stages.FORWARD, "NaN"):
         return _ADVICE_FOR_EMBEDDINGS
-    shown = data.series.get(Key(origin.name or "", origin.kind or ""))
-    if shown and shown.dtype == "float16" and origin.stage == stages.UPDATE:
+    if is_float16 and origin.stage == stages.UPDATE:
         return _ADVICE_FOR_FLOAT16_WEIGHTS
-    if shown and shown.dtype == "float16" and origin.stage == stages.FORWARD:
-        only_sums = roles.get(origin.layer or "") is LayerRole.LINEAR and not origin.is_between
+    if is_float16 and origin.stage == stages.FORWARD:
+        only_sums = role is LayerRole.LINEAR
         return _ADVICE_FOR_FLOAT16 + f" {_ADVICE[stages.FORWARD]}" * (not only_sums)
     if origin.stage in _ADVICE:
         return _ADVICE[origin.stage]

@@ -11,7 +11,7 @@ from tb_layerlens.findings.finding import ERROR, NOTE, WARNING, Finding, Severit
 from tb_layerlens.findings.last_layer import LastLayer, just_before, last_layer
 from tb_layerlens.findings.learning import Learning
 from tb_layerlens.findings.misfits import Certainty, Misfit, in_the_layers, in_the_loss
-from tb_layerlens.findings.ranking import as_cause, beside, faults
+from tb_layerlens.findings.ranking import as_cause, beside, faults, is_cut_off
 from tb_layerlens.findings.wording import number
 from tb_layerlens.records.data import LossFacts
 from tb_layerlens.records.measurement import Flag
@@ -126,8 +126,7 @@ def _explains(evidence: Evidence, other: Finding) -> bool:
         return evidence.updates_follow_gradients
     if other.rule == "non_finite":
         return not evidence.nan_is_in_data
-    is_cut_off = other.rule == "no_gradient" and other.kind != "weight_gradient"
-    return not is_cut_off and other.rule not in (RULE, "data_scale")
+    return not is_cut_off(other) and other.rule not in (RULE, "data_scale")
 
 
 def _finding(

@@ -12,7 +12,7 @@ from tb_layerlens.findings.finding import NOTE, WARNING, Finding, Severity, show
 from tb_layerlens.findings.forgetting import forgetting
 from tb_layerlens.findings.learning import Learning
 from tb_layerlens.findings.obstacles import flaws
-from tb_layerlens.findings.ranking import as_cause, beside, faults
+from tb_layerlens.findings.ranking import as_cause, beside, faults, is_cut_off
 from tb_layerlens.findings.wording import number, with_loss
 from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.measurement import Array
@@ -93,9 +93,8 @@ def _undoes_training(
 def _follows(evidence: Evidence, learning: Learning, cause: Finding, other: Finding) -> bool:
     if other.rule == "non_finite":
         return evidence.nan_is_overflow
-    is_cut_off = other.rule == "no_gradient" and other.kind == WEIGHT
     is_later = other.step >= min(cause.step, learning.start + 1)
-    return other.rule == RULE or (is_later and not is_cut_off)
+    return other.rule == RULE or (is_later and not is_cut_off(other))
 
 
 def _with_little_gain(

@@ -1,6 +1,5 @@
 """Weights that get a gradient, but steps too small to go anywhere."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -111,9 +110,7 @@ def _rounded_away(evidence: Evidence, learning: Learning) -> Finding | None:
             f"{share:.0%} of a typical kernel's values as they were. {series.name} is hit hardest."
         )
         advice += " Or raise the learning rate."
-    is_poor = learning.best_gain < _LITTLE_GAIN * evidence.limits.least_gain
-    if math.isnan(learning.best_gain):
-        is_poor = evidence.progress.stalled()
+    is_poor = learning.stays_under(_LITTLE_GAIN * evidence.limits.least_gain)
     is_harmed = not any_moves or (is_poor and not learning.may_be_merely_unsure)
     severity: Severity = WARNING if is_harmed else NOTE
     message, advice = with_loss(evidence, message), advice if is_harmed else with_excuse(advice)
