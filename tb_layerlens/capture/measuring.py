@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tb_layerlens.capture.data import DataPool
-from tb_layerlens.capture.device import unpacking
 from tb_layerlens.capture.device.keeping import Summarized, estimated_update
 from tb_layerlens.capture.device.placement import is_small, sampled_examples, size_of
 from tb_layerlens.capture.device.shortage import MeasuredOnHostError
@@ -20,9 +19,10 @@ from tb_layerlens.capture.protocols import Arrays
 from tb_layerlens.capture.series import Location, Pooled, SeriesList, Summed, Whole
 from tb_layerlens.records import curves, names
 from tb_layerlens.records.catalog import Series
+from tb_layerlens.records.device import unpacking
 from tb_layerlens.records.facts import Axes
 from tb_layerlens.records.internals import Internals
-from tb_layerlens.records.measurement import NO_FLAGS, Array, Digest, Flag, Measurement, Task, Work
+from tb_layerlens.records.measurement import NO_FLAGS, Array, Flag, Measurement, Summary, Task, Work
 from tb_layerlens.records.measuring import measure_all
 from tb_layerlens.records.merging import merge
 from tb_layerlens.records.names import Key
@@ -333,7 +333,7 @@ def _has_values(examples: Any) -> bool:
 def _run(jobs: Sequence[_Job], helpers: Executor) -> list[Packed]:
     tasks = [job for job in jobs if isinstance(job, Task)]
     shares = (part for job in jobs if isinstance(job, list) for part in job)
-    found = measure_all([*tasks, *(p for p in shares if isinstance(p, (Task, Digest)))], helpers)
+    found = measure_all([*tasks, *(p for p in shares if isinstance(p, (Task, Summary)))], helpers)
     wholes, parts = iter(found), iter(found[len(tasks) :])
 
     def packed(part: Measured | Work) -> Packed:

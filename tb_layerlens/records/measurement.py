@@ -66,11 +66,22 @@ class Digest(NamedTuple):
     """Examples × positions, for the spread."""
     mask: Array | None
     """Of `examples`."""
+    more_zeros: int
+    flags: Flag
+
+
+class Summary(NamedTuple):
+    """A `Digest` as it comes from the device. The compiled kernel reads it as it is."""
+
+    array: Array
+    """The vector of `device/layout.py`."""
     more_zeros: int = 0
     flags: Flag = NO_FLAGS
+    divisor: float = 1.0
+    """What the tensor is still to be divided by."""
 
 
-Work = Task | Digest
+Work = Task | Summary
 
 
 @dataclass(frozen=True)

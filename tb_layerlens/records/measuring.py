@@ -15,7 +15,8 @@ import numpy as np
 
 from tb_layerlens.errors import LayerLensWarning
 from tb_layerlens.records import numpy_kernel
-from tb_layerlens.records.measurement import Array, Digest, Measurement, Task, Work
+from tb_layerlens.records.device.unpacking import digest_in
+from tb_layerlens.records.measurement import Array, Measurement, Summary, Task, Work
 from tb_layerlens.records.packed import Packed, pack, unpack
 from tb_layerlens.records.thread_pool import ThreadPool
 
@@ -69,8 +70,8 @@ def measure_all(tasks: Sequence[Work], helpers: Executor | None = None) -> list[
 
 
 def _measure_other(task: Work) -> Packed:
-    if isinstance(task, Digest):
-        return pack(numpy_kernel.finish(task))
+    if isinstance(task, Summary):
+        return pack(numpy_kernel.finish(digest_in(task)))
     return compiled.measure_other(task) if compiled else pack(numpy_kernel.measure(task))
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tb_layerlens as ll
 from tb_layerlens.backends.tensorflow import arrays, kernel
 from tb_layerlens.capture.device import placement
-from tb_layerlens.capture.device.unpacking import unpack
+from tests.conformance.test_device_kernel import finished
 
 X = np.random.default_rng(0).normal(size=(300, 300)).astype("float32")
 
@@ -34,7 +34,7 @@ def test_noise_keeps_one_function_and_switches_the_measuring(tmp_path, monkeypat
 
 
 def test_a_mask_that_turns_out_not_to_fit_leaves_nothing_out():
-    found = unpack(kernel.summarize(X, -1, np.zeros(7, bool)).numpy())
+    found = finished(kernel.summarize(X, -1, np.zeros(7, bool)).numpy())
     assert found.stats.count == X.size
 
 

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 from tb_layerlens.capture.device import sampling
-from tb_layerlens.capture.device.unpacking import unpack
 from tb_layerlens.records import binning, measuring, numpy_kernel
+from tb_layerlens.records.device.unpacking import opened
 from tb_layerlens.records.measurement import Flag, Task
+from tb_layerlens.records.packed import unpack
 from tests.records.arrays import assert_same_measurement
 
 FRAMEWORK = os.environ["KERAS_BACKEND"]
@@ -85,9 +86,10 @@ def both(mode, array, unit_axis=None, mask=None, minus=None, more_zeros=0):
 
 def finished(summary, more_zeros=0):
     """By NumPy, whose spread rounds as the host's does. The C kernel must give the same."""
+    work = [opened(summary, more_zeros=more_zeros)]
     with mock.patch.object(measuring, "compiled", None):
-        found = unpack(summary, more_zeros=more_zeros)
-    assert_same_measurement(unpack(summary, more_zeros=more_zeros), found)
+        found = unpack(*measuring.measure_all(work))
+    assert_same_measurement(unpack(*measuring.measure_all(work)), found)
     return found
 
 

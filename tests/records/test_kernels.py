@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from tb_layerlens.records import binning, measuring, numpy_kernel
-from tb_layerlens.records.measurement import Digest, Flag, Task
+from tb_layerlens.records.device import layout
+from tb_layerlens.records.device.unpacking import digest_in
+from tb_layerlens.records.measurement import Flag, Summary, Task
 from tb_layerlens.records.packed import unpack
 from tests.records.arrays import assert_same_measurement, hard_arrays
 
@@ -56,7 +58,7 @@ def test_equal_to_numpy(compiled_kernel, task):
     assert_same_measurement(measuring.measure(**task._asdict()), numpy_kernel.measure(task))
 
 
-def digest_of(task):
+def summary_of(task):
     """As a device would give it, with all of a small tensor for its sample."""
     values, mask = task.array, task.mask
     kept = values if mask is None else values[mask]
@@ -64,29 +66,49 @@ def digest_of(task):
     sample = kept.ravel()
     if sample.size > binning.BIN_ALL_UP_TO:
         sample = sample[binning.sample_indices(sample.size, binning.SAMPLE_SIZE)]
-    sample = np.append(sample, np.full(binning.BIN_ALL_UP_TO - sample.size, np.nan, "f"))
-    wide = (
-        None if mask is None else np.broadcast_to(mask.reshape(*mask.shape, 1), values.shape).copy()
+    sample = np.append(sample, np.full(binning.BIN_ALL_UP_TO - sample.size, np.inf))
+    examples = (
+        [values] if mask is None else [values, np.broadcast_to(mask[..., None], values.shape)]
     )
-    examples = [x if x is None else x.reshape(len(x), -1)[:32, :256].copy() for x in (values, wide)]
-    return Digest(
-        (stats.count, stats.nan, stats.inf, stats.zero),
-        (stats.min, stats.max, stats.mean, stats.std),
+    examples = [one.reshape(len(one), -1)[:32, :256] for one in examples]
+    if task.unit_axis is None:
+        examples = [np.zeros((0, 0))]
+    scale = 1 / (max(-stats.min, stats.max) + 1e-30)
+    offsets = (kept[np.isfinite(kept)].astype(float) - stats.max) / 2 * scale
+    counts = np.array([stats.finite, stats.nan, stats.inf, stats.zero])
+    by_unit = np.sum([rows != 0, abs(rows) > 0.98, rows < 0.02], axis=1)
+    parts = [
+        layout.Large(layout.LARGE, mask is not None, len(sample), *examples[0].shape),
+        [2, stats.min, stats.max, stats.max / 2, scale, offsets.sum(), (offsets**2).sum()],
+        np.transpose([counts % 64, counts - counts % 64]),
+        layout.UnitCounts(2, rows.shape[1]),
+        [by_unit - by_unit % 64, by_unit % 64],
         sample,
-        np.sum([rows != 0, abs(rows) > 0.98, rows < 0.02], axis=1),
         *examples,
-    )
+    ]
+    return np.concatenate(parts, None).astype(np.float32)
 
 
 @settings(max_examples=300, deadline=None)
-@given(tasks())
-def test_a_digest_is_finished_as_numpy_does(compiled_kernel, task):
-    assume(task.mask is None or task.array.ndim == 3)
-    digest = digest_of(task)
-    assume(digest.counts[0] and digest.unit_counts.shape[1] <= numpy_kernel.MOST_UNITS)
-    (packed,) = compiled_kernel.measure_plain([digest])
-    assert (packed is None) == any(digest.counts[1:3])
-    assert_same_measurement(unpack(measuring.measure_all([digest])[0]), numpy_kernel.finish(digest))
+@given(tasks(), st.sampled_from([1.0, 1.0, 1024.0, 0.3]))
+def test_a_summary_is_finished_as_numpy_does(compiled_kernel, task, divisor):
+    assume(task.mask is None or (task.array.ndim == 3 and task.mask.any()))
+    assume(task.array.shape[-1] <= numpy_kernel.MOST_UNITS)
+    summary = Summary(summary_of(task), flags=task.flags, divisor=divisor)
+    digest = digest_in(summary)
+    (packed,) = compiled_kernel.measure_plain([summary])
+    is_unusual = any(digest.counts[1:3]) or (divisor != 1 and task.unit_axis is not None)
+    assert (packed is None) == is_unusual
+    assert_same_measurement(
+        unpack(measuring.measure_all([summary])[0]), numpy_kernel.finish(digest)
+    )
+
+
+def test_a_summary_is_never_read_beyond_its_end(compiled_kernel):
+    vector = summary_of(Task(np.ones((4, 3, 2), "f"), -1, np.ones((4, 3), bool)))
+    assert compiled_kernel.measure_plain([Summary(vector)]) != [None]
+    short = [Summary(vector[:stop]) for stop in (1, 11, 21, 40, -1)]
+    assert compiled_kernel.measure_plain(short) == [None] * len(short)
 
 
 def test_the_compiled_kernel_does_the_usual_work_itself(compiled_kernel, monkeypatch):

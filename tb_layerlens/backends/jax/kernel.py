@@ -16,7 +16,7 @@ from tb_layerlens.capture.device.ops import Fold, Source, Terms
 def summarize(
     tensor: Any, unit_axis: int | None = None, mask: Any = None, minus: Any = None
 ) -> Any:
-    """A vector for `unpack`. It is compiled once for each shape, also within a trace."""
+    """The summary. It is compiled once for each shape, also within a trace."""
     with jax.disable_jit(False):  # Op by op it would copy the tensor many times.
         return _summarize(Source(tensor, mask, minus), unit_axis)
 

@@ -19,7 +19,7 @@ from tb_layerlens.capture.device.ops import Fold, Kind, Size, Source, Terms
 def summarize(
     tensor: Any, unit_axis: int | None = None, mask: Any = None, minus: Any = None
 ) -> Any:
-    """A vector for `unpack`. A mask that turns out not to fit the tensor leaves nothing out."""
+    """The summary. A mask that turns out not to fit the tensor leaves nothing out."""
     source = Source(*(x if x is None else tf.convert_to_tensor(x) for x in (tensor, mask, minus)))
     is_fused = private.is_compiling()
     if source.tensor.shape.rank is None or (unit_axis is None and mask is None and not is_fused):

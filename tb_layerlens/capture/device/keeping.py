@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tb_layerlens.capture.device import unpacking
 from tb_layerlens.capture.device.placement import bytes_of, is_small, size_of
 from tb_layerlens.capture.device.reducing import LEAST_BUDGET
 from tb_layerlens.capture.device.shortage import MeasuredOnHostError
 from tb_layerlens.capture.protocols import Arrays
-from tb_layerlens.records.measurement import Array, Flag, Measurement
+from tb_layerlens.records.device.unpacking import digest_in
+from tb_layerlens.records.measurement import Array, Flag, Measurement, Summary
 from tb_layerlens.records.measuring import measure
 
 _SHARE_OF_PEAK = 0.08
@@ -74,7 +74,7 @@ class WeightKeeper:
 
 def estimated_update(before: Array, after: Array) -> Measurement:
     """From the summaries of a large weight, whose samples are of the same places."""
-    old, new = map(unpacking.digest_in, (before, after))
+    old, new = digest_in(Summary(before)), digest_in(Summary(after))
     found = measure(new.array, minus=old.array)
     (_, old_nan, old_inf, _), (count, new_nan, new_inf, _) = old.counts, new.counts
     # The counts of all values show a NaN that the sample has missed.

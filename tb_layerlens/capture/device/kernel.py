@@ -1,4 +1,4 @@
-"""The device kernel: it reduces a tensor to a summary of bounded size, which `unpack` finishes.
+"""The device kernel: it reduces a tensor to a summary of bounded size, which the host finishes.
 
 The device does only what takes all values: counts, extremes and sums. Binning looks at no more
 than `BIN_ALL_UP_TO` values, so those cross and the host's own code bins them. That keeps the bins
@@ -13,9 +13,10 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
-from tb_layerlens.capture.device import layout, sampling
+from tb_layerlens.capture.device import sampling
 from tb_layerlens.capture.device.ops import Kind, Ops, Source, Term
 from tb_layerlens.records.binning import BIN_ALL_UP_TO
+from tb_layerlens.records.device import layout
 from tb_layerlens.records.measurement import NEAR_ONE, NEAR_ZERO
 from tb_layerlens.records.numpy_kernel import MOST_UNITS
 

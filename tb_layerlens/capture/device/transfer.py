@@ -1,6 +1,7 @@
 """The one transfer in which all that a step's record needs crosses from a device."""
 
 import functools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -9,7 +10,6 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (It teaches NumPy the names of its types.)
 import numpy as np
 
-from tb_layerlens.capture.device.placement import size_of
 from tb_layerlens.capture.protocols import Arrays
 from tb_layerlens.records.measurement import Array
 
@@ -34,7 +34,8 @@ class Transfer:
         for tensor in {id(one): one for one in tensors if id(one) not in self._fetched}.values():
             if device := device_of(tensor):
                 shape, dtype, is_real = describe(tensor)
-                if is_real and _fills_bytes(dtype) and 0 < (size := size_of(shape)) <= _MOST_JOINED:
+                size: int = math.prod(shape)  # type: ignore[arg-type]
+                if is_real and _fills_bytes(dtype) and 0 < size <= _MOST_JOINED:
                     groups[device][dtype].append((tensor, shape, size))
         # The widest types come first, so that all are aligned.
         orders = [sorted(own.items(), key=lambda x: -_width(x[0])) for own in groups.values()]
@@ -44,8 +45,11 @@ class Transfer:
                 stop, at = sum(size for _, _, size in items) * _width(dtype), 0
                 values, rest = rest[:stop].view(dtype), rest[stop:]
                 for tensor, shape, size in items:
-                    self._fetched[id(tensor)] = tensor, values[at : at + size].reshape(shape)
-                    at += size
+                    own, at = values[at : at + size], at + size
+                    self._fetched[id(tensor)] = (
+                        tensor,
+                        own.reshape(shape) if len(shape) != 1 else own,
+                    )
 
     def array(self, tensor: Any) -> Array:
         known = self._fetched.get(id(tensor))

@@ -15,6 +15,7 @@
 #define MOST_UNITS 16384
 #define SPREAD_EXAMPLES 32
 #define SPREAD_POSITIONS 256
+#define MASKED 1
 #define SAMPLED 2
 
 #define BLOCK 4096
@@ -109,17 +110,21 @@ void unit_shares(const Tensor *, const Row *, uint32_t *counts, uint8_t *shares)
 void shares_of_counts(size_t units, const Row *, uint32_t *counts, uint8_t *shares);
 
 /* `mask` may be NULL. Else the tensor has at most SPREAD_POSITIONS values for each example. */
-double example_spread(const Tensor *, const uint8_t *mask, const double *points);
+double example_spread(const Tensor *, const float *mask, const double *points);
 
 /* `Digest` of measurement.py, without the statistics. */
 typedef struct {
     const float *sample;
     size_t size;
-    const int64_t *unit_counts;
-    size_t units;
+    float divisor; /* Of the sample. */
+    const float *unit_counts;
+    size_t units, parts;
     Tensor examples;
-    const uint8_t *mask;
+    const float *mask;
 } Digest;
+
+/* Also puts the statistics into the row. It has no sample if the summary is left to NumPy. */
+Digest digest_in(const float *summary, size_t length, double divisor, Row *);
 
 /* Completes `out`, which holds the statistics. */
 void finish(const Digest *, const double *spread_points, Workspace *, Result *out);

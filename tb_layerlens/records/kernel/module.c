@@ -9,13 +9,13 @@
 /* Between a weight and its update stand its gradients. */
 #define MOST_BETWEEN 3
 
-/* The fields of `Task` in measurement.py, and how many a `Digest` has. */
+/* The fields of `Task` in measurement.py, and how many a `Summary` has. */
 enum { ARRAY, UNIT_AXIS, MASK, MORE_ZEROS, FLAGS, MINUS, TASK_FIELDS };
-#define DIGEST_FIELDS 8
+#define SUMMARY_FIELDS 4
 
 typedef struct Job {
-    Py_buffer values, minus, unit_counts, examples, mask;
-    Tensor tensor;       /* Without values if the task is not for this kernel, or is a digest. */
+    Py_buffer values, minus;
+    Tensor tensor;       /* Without values if the task is not for this kernel, or is a summary. */
     Digest digest;
     struct Job *partner; /* A change of this tensor, measured while each block is in the cache. */
     int is_partner;
@@ -44,50 +44,24 @@ static int open_floats(PyObject *array, Py_buffer *view) {
 }
 
 /* Returns 0 at an error, like `open_job`. */
-static int open_digest(PyObject *task, Job *job) {
-    Row *row = &job->result.row;
-    PyObject *sample, *unit_counts, *examples, *mask;
-    long long count, nan, inf, zero, more_zeros, flags;
-    if (!PyArg_ParseTuple(task, "(LLLL)(dddd)OOOOLL", &count, &nan, &inf, &zero, &row->min,
-                          &row->max, &row->mean, &row->std, &sample, &unit_counts, &examples, &mask,
-                          &more_zeros, &flags))
-        return 0;
-    row->count = count, row->zero = zero, row->flags = flags;
-    const int is_single = (float)row->min == row->min && (float)row->max == row->max;
-    const int has_range = row->min <= row->max && isfinite(row->max - row->min);
-    if (nan || inf || more_zeros || !is_single || !has_range) return 1;
-    if (!open_floats(sample, &job->values)) return 1;
-
-    Digest digest = {job->values.buf, job->values.len / sizeof(float)};
-    if (digest.size > BIN_ALL_UP_TO) return 1;
-    if (examples != Py_None) {
-        const Py_buffer *view = &job->examples;
-        if (!open_floats(examples, &job->examples) || view->ndim != 2) return 1;
-        if (view->shape[1] > SPREAD_POSITIONS) return 1;
-        digest.examples = (Tensor){view->buf, .count = view->len / sizeof(float),
-                                   .examples = view->shape[0]};
-    }
-    if (mask != Py_None) {
-        if (!open_array(mask, &job->mask, "?", 1)) return 1;
-        if ((size_t)job->mask.len != digest.examples.count) return 1;
-        digest.mask = job->mask.buf;
-    }
-    if (unit_counts != Py_None) {
-        if (!open_array(unit_counts, &job->unit_counts, "lq", sizeof(int64_t))) return 1;
-        digest.unit_counts = job->unit_counts.buf;
-        digest.units = job->unit_counts.len / sizeof(int64_t) / 3;
-        if (!digest.units || digest.units > MOST_UNITS) return 1;
-        if (count / digest.units > INT32_MAX) return 1;
-        if (!(job->result.shares = PyMem_Malloc(3 * digest.units))) return PyErr_NoMemory(), 0;
-    }
-    job->digest = digest;
+static int open_summary(PyObject *task, Job *job) {
+    PyObject *vector;
+    long long more_zeros, flags;
+    double divisor;
+    if (!PyArg_ParseTuple(task, "OLLd", &vector, &more_zeros, &flags, &divisor)) return 0;
+    job->result.row.flags = flags;
+    if (more_zeros || !open_floats(vector, &job->values)) return 1;
+    const size_t length = job->values.len / sizeof(float);
+    job->digest = digest_in(job->values.buf, length, divisor, &job->result.row);
+    if (job->digest.units && !(job->result.shares = PyMem_Malloc(3 * job->digest.units)))
+        return PyErr_NoMemory(), 0;
     return 1;
 }
 
 /* Returns 0 at an error. */
 static int open_job(PyObject *task, Job *job) {
-    if (PyTuple_Check(task) && PyTuple_GET_SIZE(task) == DIGEST_FIELDS)
-        return open_digest(task, job);
+    if (PyTuple_Check(task) && PyTuple_GET_SIZE(task) == SUMMARY_FIELDS)
+        return open_summary(task, job);
     if (!PyTuple_Check(task) || PyTuple_GET_SIZE(task) != TASK_FIELDS)
         return PyErr_SetString(PyExc_TypeError, "the kernel was compiled for other tasks"), 0;
     PyObject *axis = PyTuple_GET_ITEM(task, UNIT_AXIS), *minus = PyTuple_GET_ITEM(task, MINUS);
@@ -173,9 +147,8 @@ static Job *take_job(Batch *batch) {
 static void close_batch(PyObject *capsule) {
     Batch *batch = PyCapsule_GetPointer(capsule, CAPSULE);
     for (Job *job = batch->jobs; job < batch->jobs + batch->count; job++) {
-        Py_buffer *views[] = {&job->values, &job->minus, &job->unit_counts, &job->examples,
-                              &job->mask};
-        for (size_t at = 0; at < sizeof views / sizeof *views; at++) PyBuffer_Release(views[at]);
+        PyBuffer_Release(&job->values);
+        PyBuffer_Release(&job->minus);
         PyMem_Free(job->result.shares);
     }
     PyBuffer_Release(&batch->points);

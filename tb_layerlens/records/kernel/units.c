@@ -70,7 +70,7 @@ VECTORISED double spread_of(const Tensor *tensor, const double *points) {
 }
 
 /* Over the positions that at least two examples have. */
-VECTORISED double masked_spread_of(const Tensor *tensor, const uint8_t *mask) {
+VECTORISED double masked_spread_of(const Tensor *tensor, const float *mask) {
     const size_t width = tensor->count / tensor->examples;
     double means[SPREAD_POSITIONS] = {0}, kept[SPREAD_POSITIONS] = {0};
     double squares[SPREAD_POSITIONS] = {0}, deviations = 0, count = 0;
@@ -79,7 +79,7 @@ VECTORISED double masked_spread_of(const Tensor *tensor, const uint8_t *mask) {
         for (size_t at = 0; at < width; at++) {
             const double value = tensor->values[start + at];
             means[at] += mask[start + at] ? value : 0;
-            kept[at] += mask[start + at];
+            kept[at] += mask[start + at] != 0;
         }
     for (size_t at = 0; at < width; at++) means[at] /= GREATER(kept[at], 1);
     for (size_t start = 0; start < tensor->count; start += width)
@@ -108,7 +108,7 @@ void shares_of_counts(size_t units, const Row *row, uint32_t *counts, uint8_t *s
     shares_of(units, row, counts, shares);
 }
 
-double example_spread(const Tensor *tensor, const uint8_t *mask, const double *points) {
+double example_spread(const Tensor *tensor, const float *mask, const double *points) {
     if (tensor->examples < 2) return NAN;
     return mask ? masked_spread_of(tensor, mask) : spread_of(tensor, points);
 }

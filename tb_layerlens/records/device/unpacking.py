@@ -5,18 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tb_layerlens.capture.device import layout
-from tb_layerlens.records import packed
-from tb_layerlens.records.measurement import NO_FLAGS, Array, Digest, Flag, Measurement, Task, Work
-from tb_layerlens.records.measuring import measure_all
+from tb_layerlens.records.device import layout
+from tb_layerlens.records.measurement import NO_FLAGS, Array, Digest, Flag, Summary, Task, Work
 
 _MOST_NUMBERS = 32
 """That a summary begins with, before its first array."""
-
-
-def unpack(summary: Array, flags: Flag = NO_FLAGS, more_zeros: int = 0) -> Measurement:
-    """What the host kernel gives for the tensor. The arguments mean what they do in a `Task`."""
-    return packed.unpack(measure_all([opened(summary, flags, more_zeros)])[0])
 
 
 def opened(
@@ -24,7 +17,7 @@ def opened(
 ) -> Work:
     """It does little, since a step has hundreds and the device is idle meanwhile."""
     if summary[0] == layout.LARGE:
-        return digest_in(summary, flags, more_zeros, divisor)
+        return Summary(summary, more_zeros, flags, divisor)
     rest = _Reader(summary, divisor)
     head = layout.Small(*rest.integers(len(layout.Small._fields)))
     shape = rest.integers(head.rank)
@@ -37,14 +30,12 @@ def opened(
 def count_in(summary: Array) -> int:
     """How many values the tensor has."""
     found = opened(summary)
-    return found.counts[0] if isinstance(found, Digest) else found.array.size
+    return digest_in(found).counts[0] if isinstance(found, Summary) else found.array.size
 
 
-def digest_in(
-    summary: Array, flags: Flag = NO_FLAGS, more_zeros: int = 0, divisor: float = 1.0
-) -> Digest:
-    """Of a large tensor."""
-    rest = _Reader(summary, divisor)
+def digest_in(summary: Summary) -> Digest:
+    vector, more_zeros, flags, divisor = summary
+    rest = _Reader(vector, divisor)
     head = layout.Large(*rest.integers(len(layout.Large._fields)))
     (parts,) = rest.integers(1)
     extremes = rest.numbers(2) if divisor == 1 else rest.values(2).tolist()

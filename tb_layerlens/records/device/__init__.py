@@ -1,0 +1,1 @@
+"""The summary that a device leaves of a tensor."""
