@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tb_layerlens.capture.continuity import Conditions, Outset, Training, latest_training
+from tb_layerlens.capture.garbage import uncollected
 from tb_layerlens.capture.nan_watch import NanWatch
 from tb_layerlens.capture.observed import Loss, ObservedStep
 from tb_layerlens.capture.recorder import Recorder
@@ -142,7 +143,8 @@ class Session:
         failure, self._failed_to_begin = self._failed_to_begin, None
         observed = ObservedStep()
         try:
-            observed = observed if failure else self._observer.end(result)
+            with uncollected():
+                observed = observed if failure else self._observer.end(result)
         except Exception as error:
             failure = error
         self._take(observed, count, failure)
@@ -280,7 +282,8 @@ class Session:
         is_due = schedule.is_due(step)
         snapshot = is_due and schedule.wants_snapshot(step)
         start = None if observed.is_unplanned else schedule.dense_from
-        record = self._recorder.record(observed, step, snapshot, start)
+        with uncollected():
+            record = self._recorder.record(observed, step, snapshot, start)
         if is_due or observed.is_unplanned:
             training.log.add(record, keep_room=True)
         if is_due:
