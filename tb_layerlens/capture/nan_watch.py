@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,14 @@ class Discovery(NamedTuple):
     """Of the step that made it, with a snapshot."""
 
 
+class _Queued(NamedTuple):
+    """A check of the weights before the step `stop`, which is read once that step is queued too."""
+
+    stop: int
+    checks: Sequence[Any]
+    restart: Callable[[], None]
+
+
 class NanWatch:
     """It watches from `first_step` on, which is the first one in the observer's history."""
 
@@ -41,6 +50,7 @@ class NanWatch:
         self._added_steps = 0
         """How many earlier steps' gradients an update may include."""
         self._logged_in_a_row = range(0)
+        self._queued: _Queued | None = None
 
     def after_steps(
         self,
@@ -66,7 +76,13 @@ class NanWatch:
                 if self._recorder.options.layers is None:
                     self._clean_at = stop
             self._harmless.has_seen_a_step = True
-        if not (is_suspect or is_late) and self.is_check_due(stop):
+        if self._queued and self._queued.stop == stop:
+            queued, self._queued = self._queued, None
+            is_suspect = is_suspect or not self._have_passed(queued.checks)
+            if not is_suspect:
+                self._clean_at = stop
+                queued.restart()
+        elif not (is_suspect or is_late) and self._is_check_due(stop):
             is_suspect = not self._weights_are_finite()
             if not is_suspect:
                 self._clean_at = stop
@@ -77,13 +93,26 @@ class NanWatch:
         spoilt = self._spoilt(self._recorder.record_all_layers(observed, self.recent.first))
         return "NaN" in (*spoilt.values(), *(one.value for one in self._bad_inputs(observed)))
 
-    def is_check_due(self, stop: int) -> bool:
-        return stop - self.recent.first >= CHECK_EVERY or self.recent.history.is_full
+    def can_wait(self, stop: int) -> bool:
+        """Whether the steps up to `stop` may be taken in after the next one. If the weights are
+        due for a check, it is queued now."""
+        if not self._is_check_due(stop):
+            return True
+        if restart := self.recent.restart_later(stop):
+            self._queued = _Queued(stop, self._checks(), restart)
+        return bool(restart)
+
+    def keep_recent_steps(self) -> None:
+        """Calls off a queued check, which would let go of them."""
+        self._queued = None
 
     def at_end(self, stop: int) -> Discovery | None:
         if self._clean_at == stop or self._weights_are_finite():
             return None
         return self._investigate(stop - 1, stop, ObservedStep(), None)
+
+    def _is_check_due(self, stop: int) -> bool:
+        return stop - self.recent.first >= CHECK_EVERY or self.recent.history.is_full
 
     def _note_logged(self, step: int, observed: ObservedStep) -> None:
         row = self._logged_in_a_row
@@ -250,6 +279,12 @@ class NanWatch:
             self._harmless.inputs.update(one.name for one in self._bad_inputs(observed))
 
     def _weights_are_finite(self) -> bool:
+        return self._have_passed(self._checks())
+
+    def _have_passed(self, checks: Sequence[Any]) -> bool:
+        return all(map(self._recorder.arrays.to_numpy, checks))
+
+    def _checks(self) -> list[Any]:
         arrays, groups = self._recorder.arrays, defaultdict(list)
         weights = self._recorder.weights.values()
         floats = [one for one in weights if "float" in arrays.describe(one.variable).dtype]
@@ -257,8 +292,7 @@ class NanWatch:
         for weight, value in zip(floats, values, strict=True):
             may_be_infinite = (Key(weight.name, names.WEIGHT), "Inf") in self._harmless.tensors
             groups[arrays.has_devices and arrays.device_of(value), may_be_infinite].append(value)
-        checks = [arrays.all_finite(own, may) for (_, may), own in groups.items()]
-        return all(map(arrays.to_numpy, checks))
+        return [arrays.all_finite(own, may) for (_, may), own in groups.items()]
 
 
 def _non_finite(stats: Stats) -> list[str]:

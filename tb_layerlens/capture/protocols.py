@@ -115,10 +115,18 @@ class History(Protocol):
 
     obstacle: str
     """Why they cannot, if so."""
-    is_full: bool
     steps: int
 
+    @property
+    def is_full(self) -> bool: ...
+
     def restart(self) -> None: ...
+
+    def restart_later(self) -> Callable[[], bool] | None:
+        """Gives a function that restarts it as of now, even after further steps, or says it cannot.
+
+        That takes a second copy of the variables meanwhile. None if there is no room for one.
+        """
 
     def give_up(self, obstacle: str) -> None:
         """Frees what is kept, and keeps nothing until `restart`."""
@@ -140,6 +148,9 @@ class NoHistory:
         self.obstacle = obstacle
 
     def restart(self) -> None:
+        pass
+
+    def restart_later(self) -> None:
         pass
 
     def give_up(self, obstacle: str) -> None:

@@ -1,7 +1,7 @@
 """The steps in an observer's history, by their numbers, and replays that are checked."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 
 from tb_layerlens.capture.observed import ObservedStep
@@ -28,6 +28,16 @@ class RecentSteps:
     def restart(self, step: int) -> None:
         self.first, self._losses = step, []
         self.history.restart()
+
+    def restart_later(self, step: int) -> Callable[[], None] | None:
+        """As the history's. Call the function before a step from `step` on is added."""
+        move_on = self.history.restart_later()
+
+        def restart() -> None:
+            if move_on and move_on():
+                self.first, self._losses = step, []
+
+        return restart if move_on else None
 
     def replay(
         self, log_from: int, thoroughly: bool = False

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from tb_layerlens.capture.continuity import Training
@@ -33,7 +33,9 @@ class Watch:
         """Whether its latest steps may be taken in after the next one has run."""
         if not (self._is_on and self._nans):
             return not self._is_on
-        return training.last_spike is None and not self._nans.is_check_due(training.step)
+        with suppress(Exception):  # Then `after_steps` meets the same failure, and reports it.
+            return training.last_spike is None and self._nans.can_wait(training.step)
+        return False
 
     def after_steps(
         self,
@@ -60,6 +62,8 @@ class Watch:
             ):
                 training.last_spike = None
                 self._log_again(training, nans.recent, range(spike - STEPS_BEFORE, stop))
+            elif spike is not None:
+                nans.keep_recent_steps()
             found = nans.after_steps(step, stop, observed, record, is_late)
             self._backoff.succeed()
             return self._write(training, found)

@@ -147,6 +147,9 @@ class NumpyHistory:
     def restart(self):
         self.obstacle, self.batches, self.state = "", [], self.save()
 
+    def restart_later(self):
+        pass
+
     def give_up(self, obstacle):
         self.obstacle, self.batches = obstacle, []
 

@@ -49,7 +49,9 @@ class JaxArrays(DenseArrays):
         return np.asarray(tensor)
 
     def all_finite(self, tensors: Sequence[Any], may_be_infinite: bool) -> Any:
-        return _all_finite(list(tensors), may_be_infinite)
+        check = _all_finite(list(tensors), may_be_infinite)
+        check.copy_to_host_async()
+        return check
 
     def device_of(self, tensor: Any) -> Hashable:
         """Shards on several CPUs count as on a device, so that they are not gathered either."""

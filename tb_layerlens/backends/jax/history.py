@@ -1,6 +1,7 @@
 """What it takes to run recent steps again: the state once, and the batches since."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,6 +13,16 @@ from tb_layerlens.backends.keras.dense.history import KeptSteps
 from tb_layerlens.capture import replay_limits
 from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.protocols import Arrays, Steps
+
+
+@dataclass
+class _Restart:
+    """What was kept before it, and the state that it begins with, once a step has brought that."""
+
+    kept: int
+    steps: int
+    bytes: int
+    checkpoint: Sequence[tuple[Any, Any]] = ()
 
 
 class JaxHistory(KeptSteps):
@@ -31,11 +42,32 @@ class JaxHistory(KeptSteps):
         self._observe, self._done, self._steps_per_execution = observe, done, steps_per_execution
         self._state_bytes, self._is_on_device = 0, False
 
+    def give_up(self, obstacle: str) -> None:
+        super().give_up(obstacle)
+        self._next: _Restart | None = None
+
+    def restart_later(self) -> Callable[[], bool] | None:
+        both = 2 * self._state_bytes
+        if self.obstacle or replay_limits.state_obstacle(both) or not self.may_stay_on_device(both):
+            return None
+        self._next = _Restart(len(self.kept), self.steps, self._bytes)
+        return self._move_on
+
+    def _move_on(self) -> bool:
+        later, self._next = self._next, None
+        if later:
+            self.checkpoint, self._is_on_device = later.checkpoint, True
+            self.kept, self.steps = self.kept[later.kept :], self.steps - later.steps
+            self._bytes -= later.bytes
+        return bool(later)
+
     def add(self, state: Any, data: Any, latest: Any, is_stacked: bool) -> None:
         """Call it before the steps run. `latest` is the state that the step before gave."""
         if self.obstacle:
             return
         changed, size = {}, sum(getattr(one, "nbytes", 0) for one in jax.tree.leaves(data))
+        if self._next and not self._next.checkpoint:
+            self._next.checkpoint = self._copies(jax.tree.leaves(state), on_device=True)
         if not self.steps or state is not latest:
             arrays, self._tree = jax.tree.flatten(state)
             self._state_bytes = sum(one.nbytes for one in arrays)
@@ -51,8 +83,7 @@ class JaxHistory(KeptSteps):
                 self.steps += count_of(data) - 1
             elif self._steps_per_execution > 1:
                 execution = size * self._steps_per_execution
-                size = replay_limits.next_bytes(size, execution, self._state_bytes)
-                self.is_full = replay_limits.is_full(self._bytes, size)
+                self._next_bytes = replay_limits.next_bytes(size, execution, self._state_bytes)
 
     def undoing(self, state: Any) -> Callable[[], Any] | None:
         """What gives back a state whose memory a step has taken. None if that breaks the cap."""

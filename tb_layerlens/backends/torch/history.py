@@ -58,6 +58,9 @@ class TorchHistory(KeptSteps):
             self.keep(step, size, sum(one.nbytes for one in changed if one.ndim))
             self.was_set_from_outside = False
 
+    def restart_later(self) -> None:
+        """It would gain little, since the device mostly waits for Keras' Python code anyway."""
+
     def after_step(self, optimizers: Sequence[Any]) -> None:
         """Call it after the first step that is kept."""
         if list(optimizers) != [self._model.optimizer]:

@@ -11,6 +11,10 @@ class KeptSteps:
         self._arrays, self._lasting_obstacle, self._has_seen_a_step = arrays, "", False
         self.give_up("the watch is off")
 
+    @property
+    def is_full(self) -> bool:
+        return replay_limits.is_full(self._bytes, self._next_bytes)
+
     def restart(self) -> None:
         self.give_up(self._lasting_obstacle)
 
@@ -20,7 +24,7 @@ class KeptSteps:
         self.give_up(obstacle)
 
     def give_up(self, obstacle: str) -> None:
-        self.obstacle, self.is_full, self.steps, self._bytes = obstacle, False, 0, 0
+        self.obstacle, self.steps, self._bytes, self._next_bytes = obstacle, 0, 0, 0
         self.checkpoint: Any = []
         self.kept: list[Any] = []
 
@@ -29,7 +33,7 @@ class KeptSteps:
         self.kept.append(step)
         self._has_seen_a_step = True
         self.steps, self._bytes = self.steps + 1, self._bytes + size + state_size
-        self.is_full = replay_limits.is_full(self._bytes, size)
+        self._next_bytes = size
 
     def may_stay_on_device(self, state_bytes: int) -> bool:
         is_known = self._has_seen_a_step and self._arrays.has_devices

@@ -67,6 +67,9 @@ class TracedHistory:
     def restart(self) -> None:
         self.give_up("")
 
+    def restart_later(self) -> None:
+        """It would gain nothing, since a compiled step returns only when the device is done."""
+
     def give_up(self, obstacle: str) -> None:
         self.obstacle, self.is_full, self.steps, self._bytes = obstacle, False, 0, 0
         self._checkpoint: State = []
