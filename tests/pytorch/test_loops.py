@@ -476,3 +476,14 @@ def test_the_copies_of_a_logged_step_are_freed_at_once(tmp_path):
         train_and_validate()
         assert held_by_cycles(train_and_validate, torch.is_tensor) == []
     assert len(ll.read(tmp_path).steps) == 10
+
+
+def test_a_step_that_goes_into_a_cuda_graph_is_told_of(tmp_path, monkeypatch):
+    model, data = mlp(), batches(3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with ll.attach(model, tmp_path):
+        train(model, optimizer, data[:2])
+        with monkeypatch.context() as patch, pytest.warns(ll.LayerLensWarning, match="CUDA graph"):
+            patch.setattr("tb_layerlens.backends.torch.private.is_capturing", lambda: True)
+            train(model, optimizer, data[2:])
+    assert ll.read(tmp_path).steps == [0, 1]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tb_layerlens.backends.torch import fusing
+from tb_layerlens.backends.torch import fusing, private
 from tb_layerlens.capture.device import kernel, reducing
 from tb_layerlens.capture.device.ops import Fold, Kind, Source, Terms
 
@@ -17,7 +17,8 @@ from tb_layerlens.capture.device.ops import Fold, Kind, Source, Terms
 def summarize(
     tensor: Any, unit_axis: int | None = None, mask: Any = None, minus: Any = None
 ) -> Any:
-    """A vector for `unpack`, on the tensor's device. It shares no memory with the tensor."""
+    """The summary, on the tensor's device. It shares no memory with the tensor."""
+    tensor = private.with_memory(tensor)
     with torch.no_grad():
         mask = None if mask is None else mask.to(tensor.device, torch.bool)
         source = Source(tensor, mask, minus)

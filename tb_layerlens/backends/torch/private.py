@@ -93,8 +93,12 @@ def is_transformed() -> bool:
         torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or torch.compiler.is_exporting()
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        or is_capturing()
     )
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def frame_of_step() -> Any:
@@ -137,6 +141,11 @@ def is_in_autograd_function() -> bool:
 def has_storage(tensor: Any) -> bool:
     """One within `vmap` has none."""
     return bool(torch._C._has_storage(tensor))
+
+
+def with_memory(tensor: Any) -> Any:
+    """Autograd has zeros without any, as from `sgn`, which not every op takes."""
+    return tensor.new_zeros(()).expand(tensor.shape) if tensor._is_zerotensor() else tensor
 
 
 def base_of(tensor: Any) -> Any:

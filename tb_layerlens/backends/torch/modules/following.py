@@ -28,6 +28,10 @@ _NO_OPTIMIZER = (
     "gradients were taken, but nothing has applied them. Call the optimizer's step(), or pass it "
     "as optimizer= if it holds copies of the weights"
 )
+_GRAPHED = (
+    "its replays run no Python, so the steps in it are not logged. Leave the optimizer's step "
+    "outside the graph, or train without the graph while you look for a fault"
+)
 
 
 class LoopFollower(Follower):
@@ -244,6 +248,8 @@ class LoopFollower(Follower):
         return self._is_repeating and private.is_running(self._turn)
 
     def _claims(self, optimizer: Any) -> bool:
+        if private.is_capturing() and self._optimizers.held_by([optimizer]):
+            self._failures.report("follow a CUDA graph", LayerLensError(_GRAPHED))
         with self._failures.guard("find the optimizer"):
             is_waiting = bool(self._step and self._step.open_phase)
             return not private.is_transformed() and self._optimizers.claim(optimizer, is_waiting)
