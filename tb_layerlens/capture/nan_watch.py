@@ -286,7 +286,7 @@ class NanWatch:
 
     def _checks(self) -> list[Any]:
         arrays, groups = self._recorder.arrays, defaultdict(list)
-        weights = self._recorder.weights.values()
+        weights = self._recorder.readable_weights
         floats = [one for one in weights if "float" in arrays.describe(one.variable).dtype]
         values = arrays.read([one.variable for one in floats], copy=False)
         for weight, value in zip(floats, values, strict=True):

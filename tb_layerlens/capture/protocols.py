@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.records.facts import WeightFacts
-from tb_layerlens.records.measurement import Array
+from tb_layerlens.records.measurement import Absence, Array
 from tb_layerlens.records.sharing import Sharing
 from tb_layerlens.records.step import Document
 from tb_layerlens.records.structure import Layer, Shape
@@ -83,6 +83,8 @@ class OwnWeight(NamedTuple):
     """Whether each worker holds only a part. No snapshot has it, as that would gather it."""
     is_overwritten: bool = False
     """Whether what comes back as its gradient is its next value, as with float8's scales."""
+    why_unread: Absence | None = None
+    """Set if its tensor does not hold its values as plain numbers."""
 
 
 class ModelTree(Protocol):

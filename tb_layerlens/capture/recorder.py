@@ -83,6 +83,10 @@ class Recorder:
         return self.observer.workers > 1 and not self.observer.sharing.is_mirrored
 
     @property
+    def readable_weights(self) -> list[NamedWeight]:
+        return [one for one in self.weights.values() if not one.own.why_unread]
+
+    @property
     def helpers(self) -> Executor:
         self._helpers = self._helpers or helper_threads()
         return self._helpers
@@ -160,7 +164,7 @@ class Recorder:
             helpers.shutdown()
 
     def _stored_weights(self) -> list[NamedWeight]:
-        wanted = (w for w in self.weights.values() if self._wants(w) and not w.own.is_sharded)
+        wanted = (w for w in self.readable_weights if self._wants(w) and not w.own.is_sharded)
         return [one for one in wanted if self.arrays.describe(one.variable).is_real]
 
     def _weight_bytes(self) -> int:

@@ -82,7 +82,11 @@ class SeriesList:
                 self._add_call(named, call)
         self._add_uncalled(named, tree, layers)
         for weight in named.weights:
-            if id(weight.variable) in kept and selects(layers, weight.layer_name):
+            if not selects(layers, weight.layer_name):
+                continue
+            if weight.own.why_unread:
+                self.absences[Key(weight.name, names.WEIGHT)] = weight.own.why_unread
+            elif id(weight.variable) in kept:
                 if arrays.describe(weight.variable).is_real:
                     self.weights.append(weight)
                 else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -115,6 +116,12 @@ def is_running(frame: Any) -> bool:
     while around and around is not frame:
         around = around.f_back
     return around is not None
+
+
+def is_under_deepspeed(module: Any) -> bool:
+    """Whether it is DeepSpeed's engine, or that is calling it."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(one.startswith("deepspeed.runtime") for one in (type(module).__module__, *callers))
 
 
 def saved_target(node: Any) -> Any:

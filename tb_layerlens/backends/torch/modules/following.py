@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tb_layerlens.backends.torch import private
-from tb_layerlens.backends.torch.modules import autograd_graph
+from tb_layerlens.backends.torch.modules import autograd_graph, interception
 from tb_layerlens.backends.torch.modules.interception import Follower, Run
 from tb_layerlens.backends.torch.modules.listener import ModuleListener
 from tb_layerlens.backends.torch.modules.observer import ModuleObserver
@@ -27,6 +27,9 @@ _MOST_IN_VAIN = 8
 _NO_OPTIMIZER = (
     "gradients were taken, but nothing has applied them. Call the optimizer's step(), or pass it "
     "as optimizer= if it holds copies of the weights"
+)
+_DEEPSPEED = (
+    "it takes over the gradients and the updates, so nothing is logged. DDP and FSDP2 are followed"
 )
 _GRAPHED = (
     "its replays run no Python, so the steps in it are not logged. Leave the optimizer's step "
@@ -119,6 +122,10 @@ class LoopFollower(Follower):
             or private.is_transformed()
             or not (self._is_own_thread or self._step is None)
         ):
+            return run()
+        if not (self._has_stepped or self._step) and private.is_under_deepspeed(module):
+            interception.remove(self)
+            self._failures.report("follow DeepSpeed", LayerLensError(_DEEPSPEED))
             return run()
         self.notice_update()
         if node is self._tree.root:

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from tb_layerlens.backends.keras.dense.arrays import is_real
 from tb_layerlens.backends.keras.sightings import suffixed
-from tb_layerlens.backends.torch.modules import facts
+from tb_layerlens.backends.torch.modules import facts, holding
 from tb_layerlens.backends.torch.modules.sightings import Kept
 from tb_layerlens.backends.torch.reducing import Reducer
 from tb_layerlens.capture.observed import Measured
@@ -61,7 +61,7 @@ def is_known_spoilt(kept: Kept) -> bool:
 def is_measurable(tensor: Any) -> bool:
     return (
         tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_meta)
+        and not (tensor.is_nested or holding.why_unread(tensor))
         and is_real(tensor)
     )
 

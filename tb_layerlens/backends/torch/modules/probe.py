@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tb_layerlens.backends.torch.modules import replay
+from tb_layerlens.backends.torch.modules import holding, replay
 from tb_layerlens.backends.torch.modules.keeping import named_tensors
 from tb_layerlens.backends.torch.modules.listener import ModuleListener
 from tb_layerlens.backends.torch.modules.observer import ModuleObserver
@@ -29,7 +29,7 @@ def probe(
         )
     tree = ModuleTree(model)
     _check(tree)
-    module, weights = tree.root.module, list(tree.parameters.values())
+    module, weights = tree.root.module, [w for w in tree.parameters.values() if w.is_readable]
     listener, phase = ModuleListener(tree, None, None), Phase()
     settings = [(one.tensor, one.tensor.requires_grad, one.tensor.grad) for one in weights]
     try:
@@ -52,7 +52,7 @@ def probe(
         Outliner(tree, listener, [phase], None),
     )
     observed = ObservedStep(phase.losses, outline=outliner.outline(), tensors=outliner.tensors)
-    kept = [*weights, *tree.buffers]
+    kept = [*weights, *(one for one in tree.buffers if one.is_readable)]
     observed.weights_before = dict(zip(map(id, kept), recorder.arrays.read(kept), strict=True))
     return Probed(observed, recorder, outputs)
 
@@ -68,7 +68,8 @@ def _check(tree: ModuleTree) -> None:
 
 def _inputs(x: Any, module: Any) -> Any:
     """On the module's device, as leaves that take a gradient. Arrays get its type too."""
-    weight = next((one for one in module.parameters() if one.is_floating_point()), torch.empty(0))
+    floats = (one for one in module.parameters() if one.is_floating_point())
+    weight = next((one for one in floats if not holding.why_unread(one)), torch.empty(0))
 
     def watched(nest: Any) -> Any:
         if isinstance(nest, np.ndarray) or _is_list_of_numbers(nest):

@@ -95,7 +95,7 @@ def can_replay(tree: ModuleTree, passes: Sequence[KeptPass]) -> bool:
     reading = (one for one in modules if not (isinstance(one, private.BatchNorm) and one.training))
     buffers = (b for one in reading for b in one.buffers(recurse=False) if b.is_floating_point())
     is_intact = all(one.is_intact for one in passes)
-    return bool(passes) and is_intact and not any(one.isnan().any() for one in buffers)
+    return bool(passes) and is_intact and not any(b.isnan().any() for b in buffers if not b.is_meta)
 
 
 @contextlib.contextmanager

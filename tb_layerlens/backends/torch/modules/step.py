@@ -118,10 +118,11 @@ class Step(FailsQuietly):
 
     @property
     def was_updated_by_hand(self) -> bool:
-        with private.without_modes():
+        with self.own_work():
             return self.awaits_copying or not all(
                 torch.allclose(now, before, 0, 0, equal_nan=True) for now, before in self._witnesses
             )
+        return True  # A weight has changed its shape, type or device. Ending the step tells of it.
 
     def log(self, snapshot: bool, has_run: bool, is_late: bool = False) -> None:
         """With `has_run`, the forward pass is over, and has changed the buffers."""
@@ -248,7 +249,7 @@ class Step(FailsQuietly):
             self._keep_weights(list(self.setting.tree.parameters.values()))
 
     def _parameters(self) -> Iterator[Any]:
-        return (one.tensor for one in self.setting.tree.parameters.values() if one.is_there)
+        return (one.tensor for one in self.setting.tree.parameters.values() if one.is_readable)
 
     def _phase_for(self, is_provisional: bool) -> Phase:
         """Gradients that the user took only to look at them give way to those that are stored."""
@@ -341,7 +342,7 @@ class Step(FailsQuietly):
 
     def _chosen(self, weights: Any) -> list[Weight]:
         left_out = () if self.is_replayed else self.setting.left_out
-        return [one for one in weights if one.is_there and id(one) not in left_out]
+        return [one for one in weights if one.is_readable and id(one) not in left_out]
 
     def _keep_weights(self, weights: Sequence[Weight]) -> None:
         chosen = self._chosen(weights)

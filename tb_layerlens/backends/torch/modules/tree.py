@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tb_layerlens.backends.torch import private
-from tb_layerlens.backends.torch.modules import facts
+from tb_layerlens.backends.torch.modules import facts, holding
 from tb_layerlens.backends.torch.workers import own_part
 from tb_layerlens.capture.naming import Names
 from tb_layerlens.capture.protocols import OwnWeight
@@ -36,6 +36,7 @@ class Weight:
     facts: WeightFacts | None = None
     is_trained: bool = False
     """In the last logged step. A GAN's loop may freeze each half in turn."""
+    why_unread: Absence | None = None
 
     @property
     def tensor(self) -> Any:
@@ -43,7 +44,7 @@ class Weight:
 
     @property
     def shape(self) -> Shape:
-        return tuple(self.tensor.shape)
+        return holding.shape_of(self.tensor)
 
     @property
     def dtype(self) -> Any:
@@ -53,6 +54,10 @@ class Weight:
     def is_there(self) -> bool:
         tensor = self.store[self.name] if self.name in self.store else None  # noqa: SIM401
         return tensor is not None and not torch.nn.parameter.is_lazy(tensor)
+
+    @property
+    def is_readable(self) -> bool:
+        return not self.why_unread and self.is_there
 
 
 @dataclass(eq=False)
@@ -111,7 +116,7 @@ class ModuleTree:
 
     def state(self) -> list[object]:
         """What can change about the model, and bears on what is logged of it."""
-        weights = (one for one in (*self.parameters.values(), *self.buffers) if one.is_there)
+        weights = (one for one in (*self.parameters.values(), *self.buffers) if one.is_readable)
         return [
             *((node, self.moving_average(node)) for node in self.nodes.values()),
             *((one, one.shape, one.dtype, one.tensor.requires_grad) for one in weights),
@@ -174,7 +179,7 @@ class ModuleTree:
     def loose_weight(self, variable: Weight) -> OwnWeight:
         is_frozen = not (variable.is_state or variable.is_trained or variable.tensor.requires_grad)
         about = variable.is_state, is_frozen, variable.facts, self.is_sharded
-        return OwnWeight(variable.name, variable, *about)
+        return OwnWeight(variable.name, variable, *about, why_unread=variable.why_unread)
 
     def loops(self, layer: Node) -> bool:
         return False
@@ -217,8 +222,8 @@ class ModuleTree:
                 tensors.add(id(tensor))
                 weight = node.weights[name] = earlier.get(name) or Weight(name, store, is_state)
                 if weight.is_there and (weight.facts is None or weight.store is not store):
-                    weight.facts = facts.weight_facts(module, name, tuple(tensor.shape))
-                weight.store = store
+                    weight.facts = facts.weight_facts(module, name, holding.shape_of(tensor))
+                weight.store, weight.why_unread = store, holding.why_unread(tensor)
                 if is_state:
                     self.buffers.append(weight)
                 else:
