@@ -1,4 +1,4 @@
-"""DDP and FSDP2 with two real processes, against one process with the whole batch."""
+"""DDP and FSDP with two real processes, against one process with the whole batch."""
 
 import os
 import subprocess
@@ -53,7 +53,18 @@ def test_sharded_weights_are_in_no_snapshot_and_say_so(folder):
     assert ["sharded" in one for one in ll.read(folder / "fsdp").problems] == [True]
 
 
-@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_the_first_fsdp_gives_all_but_the_weights(folder):
+    model, data = two_workers.model_and_data()
+    train(model, torch.optim.SGD(model.parameters(), 0.1), data[:2])
+    oracle, (x, y) = Oracle(model), data[2]
+    oracle.backward(F.cross_entropy(oracle.model(x), y))
+    run = oracle.check(folder / "flat", 2, 1e-4, ("activation", "activation_gradient"))
+    with pytest.raises(KeyError, match="FSDP has cut it up"):
+        run.stats("0/weight", "weight", 0)
+    assert not [one for one in ll.diagnose(folder / "flat") if one.severity != "note"]
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp", "flat"])
 def test_a_nan_in_the_second_workers_batch(folder, how):
     finding = ll.diagnose(folder / f"{how}_nan")[0]
     assert (finding.rule, finding.step) == ("non_finite", 1)

@@ -1,4 +1,4 @@
-"""One of two workers on gloo. It trains under DDP, and then under FSDP2."""
+"""One of two workers on gloo. It trains under DDP, FSDP2 and the first FSDP."""
 
 import sys
 from collections import Counter
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import tb_layerlens as ll
@@ -30,6 +30,8 @@ def training(how, rank, folder=None, spoils=False):
     if how == "fsdp":
         for one in (model[0], model[2], model):
             fully_shard(one)
+    elif how == "flat":
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
     else:
         model = DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -48,7 +50,7 @@ if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
-    for how in ("ddp", "fsdp"):
+    for how in ("ddp", "fsdp", "flat"):
         plain, logged = training(how, rank), training(how, rank, folder / how)
         assert plain[1], "No collective was seen."
         assert plain == logged, (plain, logged)

@@ -166,7 +166,13 @@ def version_of(tensor: Any) -> int:
 
 
 def is_sharded(tensor: Any) -> bool:
-    return any(not one.is_replicate() for one in getattr(tensor, "placements", ()))
+    placements = getattr(tensor, "placements", ())
+    return is_flat_shard(tensor) or any(not one.is_replicate() for one in placements)
+
+
+def is_flat_shard(tensor: Any) -> bool:
+    """The first FSDP joins weights into one vector, and leaves each worker a stretch of that."""
+    return getattr(tensor, "_fsdp_flattened", False) and workers() > 1
 
 
 def local_part(tensor: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Tensors that do not hold their values as plain numbers: quantized, or not in memory."""
+"""Tensors that do not hold their values as plain numbers: quantized, cut up or offloaded."""
 
 from typing import Any
 
@@ -6,18 +6,22 @@ import torch
 
 from tb_layerlens.backends.torch import private
 from tb_layerlens.records.measurement import Absence
-from tb_layerlens.records.structure import Shape
 
 _OFFLOADED = Absence(
     "offloaded", "not logged: it is offloaded, and in memory only while it is used"
 )
 _QUANTIZED = Absence("quantized", "not logged: it is stored quantized, or in a form of its own")
+_FLATTENED = Absence(
+    "flattened", "not logged: FSDP has cut it up. Use FSDP2 (fully_shard) to see it"
+)
 
 
 def why_unread(tensor: Any) -> Absence | None:
     if tensor.is_meta:
         return _OFFLOADED
     kind = type(private.local_part(tensor))
+    if private.is_flat_shard(tensor):
+        return _FLATTENED
     if kind in (torch.Tensor, torch.nn.Parameter):
         return _QUANTIZED if tensor.is_quantized else None
     # As with torchao. PyTorch hands out the values of no class that runs its own ops.
@@ -27,7 +31,7 @@ def why_unread(tensor: Any) -> Absence | None:
     return _QUANTIZED if is_packed or (is_own and kind.numpy is torch.Tensor.numpy) else None
 
 
-def shape_of(tensor: Any) -> Shape:
+def shape_of(tensor: Any) -> tuple[int, ...]:
     """Of the values that it stands for."""
     return tuple((_packing(tensor) or tensor).shape)
 
