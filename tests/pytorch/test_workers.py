@@ -53,6 +53,10 @@ def test_sharded_weights_are_in_no_snapshot_and_say_so(folder):
     assert ["sharded" in one for one in ll.read(folder / "fsdp").problems] == [True]
 
 
+def test_tensor_parallelism_and_pipelines_leave_no_wrong_logs(folder):
+    assert not (folder / "declined").exists()
+
+
 def test_the_first_fsdp_gives_all_but_the_weights(folder):
     model, data = two_workers.model_and_data()
     train(model, torch.optim.SGD(model.parameters(), 0.1), data[:2])

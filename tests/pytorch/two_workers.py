@@ -4,10 +4,15 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import parallel
+from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import tb_layerlens as ll
@@ -46,6 +51,17 @@ def training(how, rank, folder=None, spoils=False):
     return losses, Counter(one.name for one in profile.events() if one.name.startswith("gloo"))
 
 
+def tensor_parallel(model, x, y):
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+    F.cross_entropy(model(x), y).backward()
+
+
+def pipeline(model, x, y):
+    stage = PipelineStage(model[2:] if rank else model[:2], rank, 2, torch.device("cpu"))
+    ScheduleGPipe(stage, 2, F.cross_entropy).step(*[x] * (not rank), target=y)
+
+
 if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     torch.set_num_threads(1)
@@ -55,4 +71,8 @@ if __name__ == "__main__":
         assert plain[1], "No collective was seen."
         assert plain == logged, (plain, logged)
         training(how, rank, folder / f"{how}_nan", spoils=True)
+    for way, why in (tensor_parallel, "tensor parallelism"), (pipeline, "pipeline"):
+        model = mlp()
+        with pytest.warns(ll.LayerLensWarning, match=why), ll.attach(model, folder / "declined"):
+            way(model, *batches(1)[0])
     dist.destroy_process_group()

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -118,10 +117,8 @@ def is_running(frame: Any) -> bool:
     return around is not None
 
 
-def is_under_deepspeed(module: Any) -> bool:
-    """Whether it is DeepSpeed's engine, or that is calling it."""
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(one.startswith("deepspeed.runtime") for one in (type(module).__module__, *callers))
+def is_tensor_parallel(module: Any) -> bool:
+    return any(vars(one).get("_distribute_module_applied") for one in module.modules())
 
 
 def saved_target(node: Any) -> Any:
@@ -177,7 +174,8 @@ def is_flat_shard(tensor: Any) -> bool:
 
 def local_part(tensor: Any) -> Any:
     """Of a distributed tensor, what this worker holds."""
-    return getattr(tensor, "_local_tensor", tensor)
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
 
 
 def is_first_copy(tensor: Any) -> bool:

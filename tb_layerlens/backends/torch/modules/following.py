@@ -15,6 +15,7 @@ from tb_layerlens.backends.torch.modules.observer import ModuleObserver
 from tb_layerlens.backends.torch.modules.scaling import Scaling
 from tb_layerlens.backends.torch.modules.step import Step
 from tb_layerlens.backends.torch.modules.tree import Node
+from tb_layerlens.backends.torch.modules.unfollowed import why_unfollowed
 from tb_layerlens.backends.torch.modules.validation import Validation
 from tb_layerlens.backends.torch.ops import tensors_in
 from tb_layerlens.capture.observed import ObservedStep
@@ -27,9 +28,6 @@ _MOST_IN_VAIN = 8
 _NO_OPTIMIZER = (
     "gradients were taken, but nothing has applied them. Call the optimizer's step(), or pass it "
     "as optimizer= if it holds copies of the weights"
-)
-_DEEPSPEED = (
-    "it takes over the gradients and the updates, so nothing is logged. DDP and FSDP2 are followed"
 )
 _GRAPHED = (
     "its replays run no Python, so the steps in it are not logged. Leave the optimizer's step "
@@ -123,9 +121,9 @@ class LoopFollower(Follower):
             or not (self._is_own_thread or self._step is None)
         ):
             return run()
-        if not (self._has_stepped or self._step) and private.is_under_deepspeed(module):
+        if not (self._has_stepped or self._step) and (why := why_unfollowed(module)):
             interception.remove(self)
-            self._failures.report("follow DeepSpeed", LayerLensError(_DEEPSPEED))
+            self._failures.report("follow this training", LayerLensError(why))
             return run()
         self.notice_update()
         if node is self._tree.root:
