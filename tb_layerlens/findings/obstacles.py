@@ -72,9 +72,12 @@ def in_the_weights(evidence: Evidence) -> Iterator[str]:
     weights, model = evidence[WEIGHT], evidence.model
     kernels = evidence.is_kernel & (largest(weights["count"]) >= _ONE_OF_MANY)
     kernels &= ~np.isnan(largest(evidence.weight_gradients))
-    for row in where(kernels & (first(weights["std"]) == 0)):
-        series = weights.series[row]
-        if not model.is_output(series.layer) and not model.is_bypassed(series.layer):
+    spreads = first(weights["std"])
+    # A second kernel sets a layer's units apart, as beside an adapter that starts at zero.
+    varied = {weights.series[row].layer for row in where(evidence.is_kernel & (spreads > 0))}
+    for row in where(kernels & (spreads == 0)):
+        series, layer = weights.series[row], weights.series[row].layer
+        if not (layer in varied or model.is_output(layer) or model.is_bypassed(layer)):
             yield (
                 f"All of {series.name} starts at {number(first(weights['mean'])[row])}, so its "
                 "units cannot come to differ. Use a random initializer, such as Glorot's."

@@ -1,5 +1,6 @@
 """A few of the benchmark's Keras trainings, to keep the rules and the capture in step."""
 
+import keras
 import pytest
 
 import tb_layerlens as ll
@@ -7,7 +8,7 @@ from benchmarks.findings import data, faults, networks, tuning
 from benchmarks.findings.scoring import LEAST_SKILL
 from benchmarks.findings.training import Trainer
 from tests.conformance.autodiff import BACKEND
-from tests.conformance.oracle import fresh
+from tests.conformance.oracle import fresh, normal
 
 pytestmark = pytest.mark.slow
 
@@ -53,3 +54,13 @@ def test_huge_weights_behind_a_loss_that_clips(tmp_path, load):
     assert (finding.rule, finding.layer, finding.step) == ("saturation", "head", 0)
     assert "hidden1/kernel starts with a spread of" in finding.advice
     assert "from_logits=True" in finding.advice
+
+
+def test_an_adapter_that_starts_at_zero_is_not_blamed(tmp_path):
+    layers = [keras.layers.Dense(64, "relu", lora_rank=4), keras.layers.Dense(4)]
+    model = fresh(lambda: keras.Sequential([keras.Input([8]), *layers]))
+    model.compile(keras.optimizers.Adam(3e-4), keras.losses.SparseCategoricalCrossentropy(True))
+    unrelated = normal(4_096, 8), normal(4_096, 4, seed=1).argmax(1)
+    model.fit(*unrelated, verbose=0, callbacks=[ll.LayerLens(tmp_path, strict=True)])
+    (finding,) = (one for one in ll.diagnose(tmp_path) if one.rule == "no_progress")
+    assert "lora" not in finding.advice
