@@ -1,6 +1,7 @@
 """A trained base under a new head, whose bias starts at zero as in Hugging Face's models."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 import tb_layerlens as ll
 from benchmarks.findings import data
 from benchmarks.findings.pytorch.training import Trainer
+from tests.pytorch.test_large_models import Params4bit
 
 pytestmark = pytest.mark.slow
 
@@ -169,9 +171,13 @@ class Adapted(nn.Module):
         return self.frozen(x) + 4 * self.up(self.down(x))
 
 
+@pytest.mark.parametrize("is_quantized", [False, True])
 @pytest.mark.parametrize("rate", [3e-3, 0.1])
-def test_adapters_stand_a_higher_rate(base, tune, rate):
+def test_adapters_stand_a_higher_rate(base, tune, rate, is_quantized):
     base.requires_grad_(False)
+    for weight in base.blocks.parameters() if is_quantized else ():
+        if weight.ndim == 2:
+            weight.__class__, weight.quant_state = Params4bit, SimpleNamespace(shape=weight.shape)
     base.blocks = nn.ModuleList(map(Adapted, base.blocks))
     skill, found = tune(Classifier(base), rate)
     if rate < 0.01:

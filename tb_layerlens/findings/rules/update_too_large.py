@@ -16,7 +16,7 @@ from tb_layerlens.findings.ranking import as_cause, beside, faults, is_cut_off
 from tb_layerlens.findings.wording import number, with_loss
 from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.measurement import Array
-from tb_layerlens.records.names import WEIGHT
+from tb_layerlens.records.names import WEIGHT, Key
 
 RULE = "update_too_large"
 CHECKS = "Updates as large as the weights themselves"
@@ -68,8 +68,7 @@ def _undoes_training(
     ratios = _ratios(evidence)
     ratios[~(ratios > 0) | (evidence.steps < learning.start)] = np.nan
     paces = median(ratios.T)
-    sizes = np.nan_to_num(largest(evidence[WEIGHT]["count"])) * evidence.is_kernel
-    has_adapters = sizes[largest(ratios) > 0].sum() < _ADAPTERS_SHARE * sizes.sum()
+    has_adapters = _share_of_model(evidence, largest(ratios) > 0) < _ADAPTERS_SHARE
     level = _OF_ADAPTERS if has_adapters else _OF_TRAINED
     fast = where(paces >= level * evidence.limits.large_update)
     rules = [one.rule for one in faults(found)]
@@ -88,6 +87,15 @@ def _undoes_training(
     row = next((rows[one] for one in lost.layers if one in rows), int(np.nanargmax(ratios[:, at])))
     series, step = evidence.update_of(row), evidence.step(at)
     return shown_by(series, "update_ratio", RULE, WARNING, step, message, advice)
+
+
+def _share_of_model(evidence: Evidence, is_chosen: Array) -> float:
+    """Of its kernels' values. Quantized weights have no numbers, but count too."""
+    sizes = np.nan_to_num(largest(evidence[WEIGHT]["count"])) * evidence.is_kernel
+    weights = (one for layer in evidence.model.layers.values() for one in layer.weights)
+    unread = (one.shape for one in weights if Key(one.name, WEIGHT) in evidence.data.absences)
+    more = sum(math.prod(size or 0 for size in shape) for shape in unread)
+    return float(sizes[is_chosen].sum() / max(sizes.sum() + more, 1))
 
 
 def _follows(evidence: Evidence, learning: Learning, cause: Finding, other: Finding) -> bool:
