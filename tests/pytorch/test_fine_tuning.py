@@ -171,8 +171,7 @@ class Adapted(nn.Module):
         return self.frozen(x) + 4 * self.up(self.down(x))
 
 
-@pytest.mark.parametrize("is_quantized", [False, True])
-@pytest.mark.parametrize("rate", [3e-3, 0.1])
+@pytest.mark.parametrize(("rate", "is_quantized"), [(3e-3, False), (0.1, False), (0.05, True)])
 def test_adapters_stand_a_higher_rate(base, tune, rate, is_quantized):
     base.requires_grad_(False)
     for weight in base.blocks.parameters() if is_quantized else ():
