@@ -1,7 +1,8 @@
-"""How models that are too large for one GPU hold their weights. Stand-ins play the libraries."""
+"""The ways of trainings that are too large for one GPU. Stand-ins play the libraries."""
 
 import math
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import accelerate
 import pytest
@@ -14,6 +15,7 @@ import tb_layerlens as ll
 from tb_layerlens.reading.run import data_of
 from tests.pytorch.oracle import Oracle, attach, check_stats
 from tests.pytorch.small_models import Net, batches, mlp, train
+from tests.pytorch.test_nans import AT, origin_in
 
 
 class Params4bit(nn.Parameter):
@@ -71,6 +73,36 @@ def test_a_weight_without_plain_numbers_gets_a_reason(tmp_path, monkeypatch, sto
     assert data_of(run).structure.layers[0].weights[0].shape == (16, 6)
     probed = ll.probe(model, data[0][0].numpy()).activations["0"]
     assert probed == pytest.approx(wanted["0", "activation"][0], abs=1e-6)
+
+
+def replica(module):
+    own = module._replicate_for_data_parallel()
+    vars(own).update({name: one.clone() for name, one in module._parameters.items()})
+    own._modules.update({name: replica(one) for name, one in module._modules.items()})
+    return own
+
+
+class OnTwoGpus(nn.DataParallel):
+    def forward(self, x):
+        with ThreadPoolExecutor(2) as threads:
+            replicas = [replica(self.module) for _ in self.device_ids]
+            return torch.cat(list(threads.map(lambda one, own: one(own), replicas, x.chunk(2))))
+
+
+def test_data_parallel_hides_the_activations_until_a_nan(tmp_path):
+    model, data = OnTwoGpus(mlp()), batches(AT + 1)
+    model.device_ids, oracle = [0, 1], Oracle(model.module)
+    oracle.backward(F.cross_entropy(oracle.model(data[0][0]), data[0][1]))
+    with attach(model, tmp_path / "well"):
+        train(model, torch.optim.SGD(model.parameters(), 0.1), data)
+    run = oracle.check(tmp_path / "well", kinds=["weight", "weight_gradient"])
+    with pytest.raises(KeyError, match="DataParallel runs copies"):
+        run.stats("0", "activation", 0)
+    data[AT][0][12] = 3e38 * model.module[0].weight[5].detach().sign()
+    with attach(model, tmp_path / "ill", every=100, initial_step=0):
+        train(model, torch.optim.SGD(model.parameters(), 0.0), data)
+    found = origin_in(tmp_path / "ill")
+    assert (found.stage, found.layer) == ("forward", "0")
 
 
 def test_deepspeed_gets_a_warning_and_trains_on(tmp_path):

@@ -41,6 +41,9 @@ from tb_layerlens.records.measurement import NOT_FLOAT, Absence
 COMPILED = Absence(
     "compiled", "not logged: it runs inside torch.compile. Pass eager=True to see it"
 )
+_REPLICATED = Absence(
+    "replicated", "not logged: nn.DataParallel runs copies of it. Use DDP or one GPU to see it"
+)
 _SCRIPTED = Absence("scripted", "not logged: it runs inside TorchScript")
 _FUSED = Absence("fused", "not logged: in eval mode the module around it runs as one fused op")
 _UNTRAINED = Absence("no_tape", "no gradient: no trained weight comes before it, or it is detached")
@@ -80,9 +83,9 @@ class ModuleListener(FailsQuietly):
 
     @property
     def is_blind(self) -> bool:
-        """Whether it has seen no layer, or not into a compiled one."""
+        """Whether it has seen no layer, or not into a compiled or a copied one."""
         has_calls = any(isinstance(one, SeenCall) for one in self.seen)
-        return not has_calls or COMPILED in self.unseen.values()
+        return not has_calls or any(one in (COMPILED, _REPLICATED) for one in self.unseen.values())
 
     def listen(self) -> None:
         """To ops and taps, also between the model's calls, where the loss is made."""
@@ -361,6 +364,8 @@ class ModuleListener(FailsQuietly):
 def _why_unseen(module: Any) -> Absence | None:
     if private.is_compiled(module) and not private.is_forced_eager():
         return COMPILED
+    if isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1:
+        return _REPLICATED
     if not facts.is_plain(module):
         return _SCRIPTED
     return _FUSED if facts.has_a_fast_path(module) else None
