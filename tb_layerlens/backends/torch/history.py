@@ -59,7 +59,7 @@ class TorchHistory(KeptSteps):
             self.was_set_from_outside = False
 
     def restart_later(self) -> None:
-        """It would gain little, since the device mostly waits for Keras' Python code anyway."""
+        """It never holds a second copy of the variables."""
 
     def after_step(self, optimizers: Sequence[Any]) -> None:
         """Call it after the first step that is kept."""

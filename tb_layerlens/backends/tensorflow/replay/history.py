@@ -68,7 +68,7 @@ class TracedHistory:
         self.give_up("")
 
     def restart_later(self) -> None:
-        """It would gain nothing, since a compiled step returns only when the device is done."""
+        """It never holds a second copy of the variables."""
 
     def give_up(self, obstacle: str) -> None:
         self.obstacle, self.is_full, self.steps, self._bytes = obstacle, False, 0, 0
