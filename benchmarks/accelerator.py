@@ -7,7 +7,7 @@ of its own, and one that is not installed is left out. `--models` alone leaves o
 Steps are timed only on a GPU, since a CPU's times say nothing about one. There it also times
 PyTorch loops under `ll.attach`.
 
-With `--h100`, JAX's kernel and steps and PyTorch's kernel are compiled for that GPU, and not run.
+With `--h100`, JAX's kernel and steps are compiled for that GPU, and not run.
 """
 
 import argparse
@@ -42,8 +42,6 @@ def main() -> None:
         ]
         if "jax" in frameworks:
             run_each([*kernel, *steps], h100.environment())
-        if "torch" in frameworks:
-            run_each(kernel, os.environ | {"KERAS_BACKEND": "torch"})
         return
     for framework in frameworks:
         env = os.environ | {"KERAS_BACKEND": framework, "TF_CPP_MIN_LOG_LEVEL": "2"}

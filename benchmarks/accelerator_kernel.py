@@ -1,6 +1,5 @@
 """The device kernel's temporary memory and operations, in the framework of KERAS_BACKEND."""
 
-import math
 import os
 import re
 import sys
@@ -70,32 +69,30 @@ def with_jax(case: Case) -> Iterator[Row]:
 def with_torch(case: Case) -> Iterator[Row]:
     import torch
 
-    from benchmarks import h100_inductor
-    from tb_layerlens.backends.torch import fusing
+    from tb_layerlens.backends.torch import tiling
     from tb_layerlens.backends.torch.kernel import summarize
 
-    device = "cuda" if torch.cuda.is_available() and not FOR_H100 else "cpu"
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     tensor, mask, minus = (
         x if x is None else torch.from_numpy(x).to(device) for x in case.arrays()
     )
-    if FOR_H100:
-        if not case.is_masked:
-            program = h100_inductor.program_for(tensor, case.unit_axis, minus)
-            yield "compiled, H100", program.temporary_bytes, f"{program.launches} kernels"
-        return
-    for how, pieces in [("eager", math.inf), *[("compiled", 0)] * (not case.is_masked)]:
-        with mock.patch.object(fusing, "_PIECES_BEFORE_COMPILING", pieces):
+    for how in ["op by op", *["Triton"] * (device == "cuda" and not case.is_masked)]:
+        with mock.patch.object(tiling, "_has_failed", how != "Triton"):
             summarize(tensor, case.unit_axis, mask, minus).cpu()
             with Peak("torch") as peak:
                 peak.reset()
                 summarize(tensor, case.unit_axis, mask, minus).cpu()
             began = time.perf_counter()
             summarize(tensor, case.unit_axis, mask, minus).cpu()
-            took = f"{(time.perf_counter() - began) * 1e3:.1f} ms"
+            took = f"{(time.perf_counter() - began) * 1e3:.2f} ms"
             with torch.profiler.profile() as profile:
                 summarize(tensor, case.unit_axis, mask, minus)
         calls = sum(x.cpu_parent is None and x.name.startswith("aten") for x in profile.events())
-        yield f"{how}, {device}", peak.bytes, f"{calls} operations, {took}" if pieces else took
+        yield (
+            f"{how}, {device}",
+            peak.bytes,
+            took if how == "Triton" else f"{calls} operations, {took}",
+        )
 
 
 def with_tensorflow(case: Case) -> Iterator[Row]:

@@ -28,18 +28,24 @@ OPTIONS = {"xla_gpu_autotune_level": 0}
 """Tuning would time kernels on the GPU."""
 
 
+def installed_apart(name: str, *packages: str) -> Path:
+    """A folder within the environment, from which nothing is imported unless it is asked for."""
+    folder = Path(sys.prefix, name)
+    if not folder.exists():
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
+        subprocess.run([*install, folder, *packages], check=True)
+    return folder
+
+
 def environment() -> dict[str, str]:
     """For a process that is to use this module. The first call installs the compiler, 650 MB.
 
     It gets a folder of its own, or every use of JAX would look for a GPU.
     """
     version = importlib.metadata.version("jaxlib")
-    folder = Path(sys.prefix, f"xla-for-cuda13-{version}")
-    if not folder.exists():
-        wanted = [f"jax-cuda13-{part}=={version}" for part in ("pjrt", "plugin")]
-        wanted += ["nvidia-cuda-nvcc==13.0.*", "nvidia-nvvm==13.0.*"]
-        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
-        subprocess.run([*install, folder, *wanted], check=True)
+    wanted = [f"jax-cuda13-{part}=={version}" for part in ("pjrt", "plugin")]
+    wanted += ["nvidia-cuda-nvcc==13.0.*", "nvidia-nvvm==13.0.*"]
+    folder = installed_apart(f"xla-for-cuda13-{version}", *wanted)
     return os.environ | {
         "PYTHONPATH": str(folder),
         "KERAS_BACKEND": "jax",

@@ -16,7 +16,7 @@ def attach(model, folder, **options):
 
 
 def array(tensor):
-    return tensor.detach().to_dense().double().numpy().copy()
+    return tensor.detach().to_dense().double().numpy(force=True).copy()
 
 
 class Oracle:

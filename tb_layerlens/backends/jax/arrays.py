@@ -64,7 +64,11 @@ class JaxArrays(DenseArrays):
 
     def join(self, groups: Sequence[Sequence[Any]]) -> Any:
         mesh = getattr(groups[0][0].sharding, "mesh", None)
-        return _join(groups, mesh and NamedSharding(mesh, PartitionSpec()))
+        joined = _join(groups, mesh and NamedSharding(mesh, PartitionSpec()))
+        if mesh or [one.platform for one in joined.devices()] != ["gpu"]:
+            return joined
+        # Into ordinary memory, the transfer takes five times as long.
+        return jax.device_put(joined, joined.sharding.with_memory_kind("pinned_host"))
 
     def memory(self) -> Memory:
         if len(processes()) > 1:  # Each would choose otherwise by its own figures.

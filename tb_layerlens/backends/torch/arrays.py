@@ -77,8 +77,13 @@ class TorchArrays(DenseArrays):
         return kernel.summarize(tensor, unit_axis, mask, minus)
 
     def join(self, groups: Sequence[Sequence[Any]]) -> Any:
-        vectors = (torch.cat([one.detach().reshape(-1) for one in own]) for own in groups)
-        return torch.cat([one.view(torch.uint8) for one in vectors])
+        with torch.no_grad():
+            vectors = (torch.cat([x if x.ndim == 1 else x.ravel() for x in own]) for own in groups)
+            joined = torch.cat([one.view(torch.uint8) for one in vectors])
+        if not joined.is_cuda:
+            return joined
+        # Into ordinary memory, the transfer takes five times as long.
+        return torch.empty_like(joined, device="cpu", pin_memory=True).copy_(joined)
 
     def memory(self) -> Memory:
         cuda = torch.cuda

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.compiler import is_dynamo_compiling
 
-from tb_layerlens.backends.torch import fusing, private
+from tb_layerlens.backends.torch import private, tiling
 from tb_layerlens.capture.device import kernel, reducing
 from tb_layerlens.capture.device.ops import Fold, Kind, Source, Terms
 
@@ -19,10 +18,12 @@ def summarize(
 ) -> Any:
     """The summary, on the tensor's device. It shares no memory with the tensor."""
     tensor = private.with_memory(tensor)
+    if mask is None and (summary := tiling.summarize(tensor, unit_axis, minus)) is not None:
+        return summary
     with torch.no_grad():
         mask = None if mask is None else mask.to(tensor.device, torch.bool)
         source = Source(tensor, mask, minus)
-        return kernel.summarize(_Ops(tensor, minus), source, unit_axis, fusing.take_totals)
+        return kernel.summarize(_Ops(tensor, minus), source, unit_axis)
 
 
 class _Ops:
@@ -54,8 +55,6 @@ class _Ops:
         return values.long()
 
     def numbers(self, sizes: Sequence[int]) -> Any:
-        if is_dynamo_compiling():
-            return self.floats(torch.stack(list(map(self.integers, sizes))))
         return _numbers(tuple(sizes), self._float, self._device)
 
     def arange(self, size: int) -> Any:
@@ -86,8 +85,7 @@ class _Ops:
         return functools.reduce(lambda last, index: step(index, last), range(count), first)
 
     def reduce(self, terms: Terms, source: Source, keep: int | None = None) -> Sequence[Any]:
-        way = reducing.in_two_stages if is_dynamo_compiling() else reducing.in_pieces
-        return way(self, terms, source, keep)
+        return reducing.in_pieces(self, terms, source, keep)
 
     def slice(self, tensor: Any, starts: Sequence[int], sizes: Sequence[int]) -> Any:
         return tensor[tuple(slice(at, at + size) for at, size in zip(starts, sizes, strict=True))]

@@ -1,8 +1,7 @@
 """Every use of PyTorch's private parts."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -69,22 +68,6 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
     from torch._dynamo.eval_frame import skip_code
 
     skip_code(function.__code__)
-
-
-@contextlib.contextmanager
-def checks_kept() -> Iterator[None]:
-    """A process's first compilation turns off the checks of `torch.distributions` for good."""
-    checks = torch.distributions.Distribution._validate_args
-    try:
-        yield
-    finally:
-        torch.distributions.Distribution.set_default_validate_args(checks)
-
-
-def with_open_sizes(tensor: Any) -> Any:
-    """Marks them for the compiler. `dynamic=True` would take equal sizes for one."""
-    torch._dynamo.mark_dynamic(tensor, [at for at, size in enumerate(tensor.shape) if size > 1])
-    return tensor
 
 
 def is_transformed() -> bool:
@@ -209,18 +192,6 @@ def remove_mode(mode: TorchFunctionMode) -> bool:
         if one is not mode:
             torch.overrides._push_mode(one)
     return mode in above
-
-
-@contextlib.contextmanager
-def modes_taken_off() -> Iterator[None]:
-    """Unlike `without_modes`, this also hides them from the compiler."""
-    modes = _pop_modes(lambda _: True)
-    try:
-        with without_modes():
-            yield
-    finally:
-        for one in modes:
-            torch.overrides._push_mode(one)
 
 
 def _pop_modes(is_wanted: Callable[[Any], bool]) -> list[Any]:

@@ -5,11 +5,9 @@ than `BIN_ALL_UP_TO` values, so those cross and the host's own code bins them. T
 equal to the host's, and sorting and searching out of the compiled step.
 """
 
-from __future__ import annotations  # PyTorch's compiler cannot evaluate them.
-
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -21,7 +19,7 @@ from tb_layerlens.records.measurement import NEAR_ONE, NEAR_ZERO
 from tb_layerlens.records.numpy_kernel import MOST_UNITS
 
 
-def take_totals(ops: Ops, source: Source, sample: Any, unit_axis: int | None) -> Sequence[Any]:
+def _totals(ops: Ops, source: Source, sample: Any, unit_axis: int | None) -> Sequence[Any]:
     """The part of a large tensor's summary that takes all its values. It reads them three times."""
     half_center = _half_center(ops, sample)
     low, high, *counts = ops.reduce(functools.partial(_extremes_and_counts, ops), source)
@@ -33,19 +31,14 @@ def take_totals(ops: Ops, source: Source, sample: Any, unit_axis: int | None) ->
     return [parts, low, high, half_center, scale, *sums, *chain(*counts), by_unit]
 
 
-def summarize(
-    ops: Ops,
-    source: Source,
-    unit_axis: int | None = None,
-    totals: Callable[[Any, Source, Any, int | None], Sequence[Any]] = take_totals,
-) -> Any:
-    """One vector of floats. `unit_axis` is as in a `Task`, and `totals` may be a compiled one."""
+def summarize(ops: Ops, source: Source, unit_axis: int | None = None) -> Any:
+    """One vector of floats. `unit_axis` is as in a `Task`."""
     rank = len(source.tensor.shape)
     unit_axis = None if unit_axis is None or rank < 2 else unit_axis % rank
     return ops.choose(
         math.prod(ops.shape(source.tensor)) <= BIN_ALL_UP_TO,
         lambda: _small(ops, source, unit_axis),
-        lambda: _large(ops, source, unit_axis, functools.partial(totals, ops)),
+        lambda: _large(ops, source, unit_axis),
     )
 
 
@@ -58,9 +51,7 @@ def _small(ops: Ops, source: Source, unit_axis: int | None) -> Any:
     return ops.join([ops.numbers([*head, *shape]), _values(ops, source), *masks])
 
 
-def _large(
-    ops: Ops, source: Source, unit_axis: int | None, totals: Callable[..., Sequence[Any]]
-) -> Any:
+def _large(ops: Ops, source: Source, unit_axis: int | None) -> Any:
     shape = list(ops.shape(source.tensor))
     examples, positions, places = 0, 0, None
     if unit_axis is not None:
@@ -69,7 +60,7 @@ def _large(
             unit_axis = len(shape) - 1 if len(source.mask.shape) < len(shape) else None
     size, drawn = sampling.draw(ops, source, places)
     head = layout.Large(layout.LARGE, int(source.mask is not None), size, examples, positions)
-    return ops.join([ops.numbers(head), *totals(source, drawn[:size], unit_axis), drawn])
+    return ops.join([ops.numbers(head), *_totals(ops, source, drawn[:size], unit_axis), drawn])
 
 
 def _half_center(ops: Ops, sample: Any) -> Any:

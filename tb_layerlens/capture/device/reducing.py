@@ -112,22 +112,6 @@ def _carried(floats: Callable[[Any], Any], one: Sequence[Any], other: Sequence[A
     return [one[0] + other[0] - carry, one[1] + other[1] + carry]
 
 
-def in_two_stages(ops: PiecewiseOps, terms: Terms, source: Source, keep: int | None) -> list[Any]:
-    """The last axis first, for a compiler that fuses plain reductions with their operands.
-
-    Left to split a long reduction itself, PyTorch's would store the operand.
-    """
-    shape = ops.shape(source.tensor)
-
-    def total(kind: Kind, operand: Any) -> Any:
-        runs, others = ops.reduce_one(kind, operand, [-1]), _axes(shape[:-1], keep)
-        if kind is Kind.COUNT:
-            return _pair(ops, ops.reduce_one(Kind.SUM, ops.integers(runs), others))
-        return ops.reduce_one(kind, runs, others)
-
-    return [total(kind, make()) for kind, make in terms(source)]
-
-
 def in_pieces(ops: PiecewiseOps, terms: Terms, source: Source, keep: int | None) -> list[Any]:
     """The pieces are slices, since flattening would copy a tensor that is not contiguous."""
     shape = ops.shape(source.tensor)

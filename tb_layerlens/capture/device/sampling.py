@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -55,20 +56,35 @@ def _masked_sample(ops: Ops, source: Source) -> Any:
 
 def spread_places(ops: Ops, shape: list[Size]) -> tuple[Size, Size, Any]:
     """How many examples and positions the spread across examples looks at, and their places."""
+    if all(isinstance(size, int) for size in shape):
+        return _known_spread_places(shape)
     width = math.prod(shape[1:])
     examples = ops.smaller(shape[0], SPREAD_EXAMPLES)
     positions = ops.smaller(width, SPREAD_POSITIONS)
     if isinstance(width, int):
-        is_sampled = width > SPREAD_POSITIONS
-        columns = sample_indices(width, SPREAD_POSITIONS) if is_sampled else np.arange(width)
-        if isinstance(examples, int):
-            return examples, positions, (np.arange(examples)[:, None] * width + columns).ravel()
-        columns = ops.integers(columns)
+        columns = ops.integers(_spread_columns(width))
     else:
         sampled = _sample_places(ops, width, SPREAD_POSITIONS)[:positions]
         columns = ops.where(width > SPREAD_POSITIONS, sampled, ops.arange(positions))
     places = ops.arange(examples)[:, None] * ops.integers(width) + columns
     return examples, positions, ops.reshape(places, [-1])
+
+
+def known_places(shape: Sequence[int], has_units: bool) -> tuple[int, int, Array]:
+    """As `spread_places`, but with all the places that `draw` takes of a tensor without a mask."""
+    sample = sample_indices(math.prod(shape), SAMPLE_SIZE)
+    examples, positions, more = _known_spread_places(shape) if has_units else (0, 0, sample[:0])
+    return examples, positions, np.concatenate([sample, more])
+
+
+def _known_spread_places(shape: Sequence[int]) -> tuple[int, int, Array]:
+    examples, width = min(shape[0], SPREAD_EXAMPLES), math.prod(shape[1:])
+    columns = _spread_columns(width)
+    return examples, len(columns), (np.arange(examples)[:, None] * width + columns).ravel()
+
+
+def _spread_columns(width: int) -> Array:
+    return sample_indices(width, SPREAD_POSITIONS) if width > SPREAD_POSITIONS else np.arange(width)
 
 
 def _kept_at(ops: Ops, source: Source, places: Any) -> Any:

@@ -1,0 +1,29 @@
+"""Has Triton compile the kernel for a T4 and an H100, which takes no GPU."""
+
+import functools
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tb_layerlens.backends.torch import tiling
+
+
+def compile_for(capability):
+    driver = mock.Mock()
+    driver.get_current_device.return_value = capability
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(driver)
+    tiling._plan.cache_clear()
+    x = torch.empty(16, 32, 20, 20)
+    cases = (x, None, None), (x.half(), None, x.half()), (x.half(), 1, None), (x, -1, None)
+    for tensor, unit_axis, minus in cases:
+        tiling._launch(tensor, minus, tiling._plan(x.shape, x.stride(), unit_axis, x.device))
+
+
+if __name__ == "__main__":
+    triton.JITFunction.__getitem__ = lambda own, grid: functools.partial(own.warmup, grid=grid)
+    triton.compiler.CompiledKernel.__getitem__ = lambda *_: None
+    for capability in (75, 90):
+        compile_for(capability)
