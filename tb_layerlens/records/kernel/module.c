@@ -29,18 +29,13 @@ typedef struct {
     Job *jobs;
 } Batch;
 
-/* `formats` holds the letters of the types that will do. */
-static int open_array(PyObject *array, Py_buffer *view, const char *formats, Py_ssize_t size) {
+static int open_floats(PyObject *array, Py_buffer *view) {
     if (PyObject_GetBuffer(array, view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) {
         PyErr_Clear();
         return 0;
     }
-    const int is_typed = strspn(view->format, formats) == 1 && view->itemsize == size;
-    return view->len && is_typed && (uintptr_t)view->buf % size == 0;
-}
-
-static int open_floats(PyObject *array, Py_buffer *view) {
-    return open_array(array, view, "f", sizeof(float));
+    const int is_typed = strspn(view->format, "f") == 1 && view->itemsize == sizeof(float);
+    return view->len && is_typed && (uintptr_t)view->buf % sizeof(float) == 0;
 }
 
 /* Returns 0 at an error, like `open_job`. */
