@@ -166,7 +166,7 @@ def fail_once(monkeypatch, owner, name, after=0):
 @not_on_torch
 def test_kept_batches_give_way_to_an_unlogged_step(tmp_path, monkeypatch):
     if BACKEND == "jax":
-        from tb_layerlens.backends.jax.twins import Twin as Step
+        from tb_layerlens.backends.jax.executions import Execution as Step
     else:
         from tb_layerlens.backends.tensorflow.tracing.loss_outputs import WithLosses as Step
 

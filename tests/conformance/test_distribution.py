@@ -33,16 +33,23 @@ def largest_exchange(hlo):
 @contextlib.contextmanager
 def programs():
     """What XLA made of each step that was run."""
+    import jax
+
+    from tb_layerlens.backends.jax.executions import Execution
     from tb_layerlens.backends.jax.twins import Twin
 
-    found, run = {}, Twin.__call__
+    def noting(kind):
+        def noted(step, *arguments):
+            # An execution calls its twin while it is traced.
+            if step not in found and not isinstance(arguments[0][0][0], jax.core.Tracer):
+                found[step] = step._function.lower(*arguments).compile().as_text()
+            return run(step, *arguments)
 
-    def noted(twin, *arguments):
-        if twin not in found:
-            found[twin] = twin._function.lower(*arguments).compile().as_text()
-        return run(twin, *arguments)
+        run = kind.__call__
+        return mock.patch.object(kind, "__call__", noted)
 
-    with mock.patch.object(Twin, "__call__", noted):
+    found = {}
+    with noting(Twin), noting(Execution):
         yield found
 
 

@@ -1,7 +1,8 @@
-"""Several steps in one compiled loop, as in Keras' own, which gives out each step's numbers."""
+"""Steps that are not logged, compiled so that they give out the few numbers that we follow."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +13,11 @@ from tb_layerlens.backends.jax.twins import Twin
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.returned import mean_loss, scaler_state
 from tb_layerlens.backends.keras.sightings import name_batch
-from tb_layerlens.capture.observed import Batch, ObservedStep
+from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.protocols import Arrays
+
+_Vectors = Mapping[str, Any]
+"""Numbers, by the name of their type."""
 
 
 class _Numbers(NamedTuple):
@@ -26,60 +30,88 @@ class _Numbers(NamedTuple):
 
 
 class Execution:
-    """For one shape of stacked batches. `twin` is the step that gives out only its losses.
+    """For one shape of batch, or of stacked batches, which run in a loop as in Keras' own.
 
-    `value_in` finds a variable's array in a state.
+    `twin` is the step that gives out only its losses. `value_in` finds a variable's array in a
+    state. The numbers leave as one vector for each type, since each array that is sent for costs
+    a GPU's host about as much as a hundred kernels.
     """
 
     def __init__(
-        self, twin: Twin, model: Any, optimizers: Sequence[Any], value_in: Callable[[Any, Any], Any]
+        self,
+        twin: Twin,
+        model: Any,
+        optimizers: Sequence[Any],
+        value_in: Callable[[Any, Any], Any],
+        is_stacked: bool,
     ) -> None:
         rate = [one for one in map(private.learning_rate, optimizers) if private.is_variable(one)]
         totals = [] if twin.has_loss else private.loss_totals(model)
         scaler = private.scaler_variables(optimizers)
 
-        def step(before: Any, data: Any) -> tuple[Any, tuple[Any, _Numbers]]:
+        def step(before: Any, data: Any) -> tuple[Any, tuple[Any, _Vectors]]:
             logs, after, seen = twin(before, data)
-            losses = [one.sum(dtype=jnp.promote_types(one.dtype, "float32")) for one in seen.losses]
             wanted = (before, rate[:1]), (before, totals), (after, totals), (after, scaler)
             values = ([value_in(state, one) for one in own] for state, own in wanted)
-            return after, (logs, _Numbers(losses, *values))
+            return after, (logs, self._packed(_Numbers(seen.losses, *values)))
 
-        def steps(state: Any, stacked: Any) -> tuple[Any, Any, _Numbers]:
-            state, (logs, numbers) = jax.lax.scan(step, state, stacked)
-            return jax.tree.map(lambda one: one[-1], logs), state, numbers
+        def steps(state: Any, data: Any) -> tuple[Any, Any, _Vectors]:
+            if not is_stacked:
+                state, (logs, vectors) = step(state, data)
+                return logs, state, vectors
+            state, (logs, vectors) = jax.lax.scan(step, state, data)
+            return jax.tree.map(lambda one: one[-1], logs), state, vectors
 
-        self._twin = twin
+        self._twin, self._is_stacked = twin, is_stacked
         self._function = jax.jit(steps, donate_argnums=0, out_shardings=twin.out_shardings)
 
-    def try_out(self, state: Any, stacked: Any) -> None:
-        """Traces it for later calls. If that fails, Keras' own loop can still take over."""
-        self._function.trace(state, stacked)
+    def try_out(self, state: Any, data: Any) -> None:
+        """Traces it for later calls. If that fails, there are other ways to run the steps."""
+        self._function.trace(state, data)
 
-    def __call__(self, state: Any, stacked: Any) -> tuple[Any, Any, _Numbers]:
-        found: tuple[Any, Any, _Numbers] = self._function(self._twin.spared(state), stacked)
+    def __call__(self, state: Any, data: Any) -> tuple[Any, Any, _Vectors]:
+        found: tuple[Any, Any, _Vectors] = self._function(self._twin.spared(state), data)
         return found
 
-    def observed(self, numbers: _Numbers, stacked: Any, arrays: Arrays) -> ObservedStep:
+    def observed(self, vectors: _Vectors, data: Any, arrays: Arrays) -> ObservedStep:
         """The numbers set out for the host, and nothing waits for them yet."""
-        for one in jax.tree.leaves(numbers):
+        for one in vectors.values():
             one.copy_to_host_async()
 
         def fetch(observed: ObservedStep) -> None:
-            columns = ([arrays.to_numpy(one).tolist() for one in own] for own in numbers)
-            rows = (list(zip(*own, strict=True)) or [()] * count_of(stacked) for own in columns)
-            observed.parts = [
-                ObservedStep(
-                    losses or mean_loss(before, after),
-                    rate[0] if rate else None,
-                    self._twin.trained,
-                    functools.partial(_named_batch, stacked, at),
-                    scaler_after=scaler_state(scaler),
-                )
-                for at, (losses, rate, before, after, scaler) in enumerate(zip(*rows, strict=True))
-            ]
+            lists = {kind: arrays.to_numpy(one).tolist() for kind, one in vectors.items()}
+            if not self._is_stacked:
+                return self._fill_in(observed, lists, lambda: data)
+            observed.parts = [ObservedStep() for _ in range(count_of(data))]
+            for at, part in enumerate(observed.parts):
+                own = {kind: rows[at] for kind, rows in lists.items()}
+                self._fill_in(part, own, functools.partial(batch_at, data, at))
+            return None
 
         return ObservedStep(fetch=fetch)
+
+    def _packed(self, numbers: _Numbers) -> _Vectors:
+        vectors: dict[str, list[Any]] = defaultdict(list)
+
+        def add(tensor: Any) -> tuple[str, int]:
+            is_float = jnp.issubdtype(tensor.dtype, jnp.floating)
+            kind = jnp.promote_types(tensor.dtype, "float32") if is_float else None
+            total = jnp.sum(tensor, dtype=kind)
+            own = vectors[total.dtype.name]
+            own.append(total)
+            return total.dtype.name, len(own) - 1
+
+        self._places = [list(map(add, own)) for own in numbers]
+        return {kind: jnp.stack(own) for kind, own in vectors.items()}
+
+    def _fill_in(
+        self, step: ObservedStep, vectors: Mapping[str, list[float]], batch: Callable[[], Any]
+    ) -> None:
+        numbers = _Numbers(*([vectors[kind][at] for kind, at in own] for own in self._places))
+        step.losses = numbers.losses or mean_loss(numbers.totals_before, numbers.totals_after)
+        step.learning_rate = numbers.rate[0] if numbers.rate else None
+        step.trained, step.scaler_after = self._twin.trained, scaler_state(numbers.scaler_after)
+        step.batch = lambda: name_batch(batch(), DIALECT)
 
 
 def count_of(stacked: Any) -> int:
@@ -88,7 +120,3 @@ def count_of(stacked: Any) -> int:
 
 def batch_at(stacked: Any, at: int) -> Any:
     return jax.tree.map(lambda one: one[at], stacked)
-
-
-def _named_batch(stacked: Any, at: int) -> Batch:
-    return name_batch(batch_at(stacked, at), DIALECT)

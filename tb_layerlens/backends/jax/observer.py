@@ -86,7 +86,7 @@ class JaxObserver(DenseObserver):
     def run_several(self, own: Step, own_loop: Step, state: Any, stacked: Any) -> tuple[Any, Any]:
         """Unlogged steps in one execution. Of `own_loop`, the user's, only the mean loss shows."""
         self._own = own
-        if execution := self._execution(state, stacked):
+        if execution := self._execution(state, stacked, is_stacked=True):
             self._keep(state, stacked, is_stacked=True)
             logs, self._state, numbers = self._giving_way(execution, state, stacked, ObservedStep())
             self._observed = execution.observed(numbers, stacked, self.arrays)
@@ -108,14 +108,15 @@ class JaxObserver(DenseObserver):
             self._kept.give_up("LayerLens had failed shortly before")
             self._report(error)
 
-    def _execution(self, state: Any, stacked: Any) -> Execution | None:
-        if (key := _kind_of(stacked)) not in self._executions:
+    def _execution(self, state: Any, data: Any, is_stacked: bool) -> Execution | None:
+        if (key := (_kind_of(data), is_stacked)) not in self._executions:
             self._executions[key], model = None, self.settings.names.model
             try:
-                twin = self._twin(state, batch_at(stacked, 0), logged=False, thoroughly=False)
+                batch = batch_at(data, 0) if is_stacked else data
+                twin = self._twin(state, batch, logged=False, thoroughly=False)
                 if isinstance(twin, Twin):
-                    execution = Execution(twin, model, self.optimizers, self._value_in)
-                    execution.try_out(state, stacked)
+                    execution = Execution(twin, model, self.optimizers, self._value_in, is_stacked)
+                    execution.try_out(state, data)
                     self._executions[key] = execution
             except Exception as error:
                 self._report(error)
@@ -138,6 +139,10 @@ class JaxObserver(DenseObserver):
     ) -> tuple[Any, Any, ObservedStep | Exception]:
         """The step's result, and what was seen or why nothing was."""
         self._state, twin, totals = state, None, None
+        if self._is_jitted and not logged and (execution := self._execution(state, data, False)):
+            room = None if is_again else ObservedStep()
+            logs, self._state, numbers = self._giving_way(execution, state, data, room)
+            return logs, self._state, execution.observed(numbers, data, self.arrays)
         try:
             observed = self._before(logged, is_again, all_weights=thoroughly)
             found = self._twin(state, data, logged, thoroughly) if self._is_jitted else None
