@@ -26,7 +26,7 @@ LEAST_BUDGET = 32_000_000
 _STARTS = {Kind.COUNT: 0.0, Kind.SUM: 0.0, Kind.MIN: math.inf, Kind.MAX: -math.inf}
 _MOST_COUNTED = 2**24
 _CARRY = 2**22
-_ROWS_OF_A_BLOCK = 4_096
+_ROWS_OF_A_BLOCK, _FEWEST_FIRST_ROWS = 4_096, 12
 # Below either, what XLA stores is within the budget.
 _LEAST_STORED_ROWS, _LEAST_STORED_VALUES = 640, LEAST_BUDGET // 24
 
@@ -75,12 +75,26 @@ def _counts_by_unit(ops: FusingOps, hits: Sequence[Any], axis: int) -> list[Any]
     A GPU's shared memory holds no more for a unit, so XLA would store the operands or fail to
     compile. On a CPU it stores the operand of a reduction that has only one.
     """
-    blanks = _blanks(ops, ops.shape(hits[0]), axis)
+    shape, add = ops.shape(hits[0]), functools.partial(_carried, ops.singles)
+    first = _first_axis(ops, shape, axis)
+    blanks = _blanks(ops, shape, axis) if first is None else 0
     wide = ops.singles(ops.with_blanks(ops.stack(hits, axis), blanks))
-    axes = [one for one in range(len(wide.shape)) if one not in (axis + 1, axis + 2)]
-    add = functools.partial(_carried, ops.singles)
-    parts = ops.reduce_together([wide, ops.zeros_like(wide)], [0.0, 0.0], add, axes)
-    return list(map(ops.floats, parts))
+    parts: Sequence[Any] = [wide, ops.zeros_like(wide)]
+    if first is not None:
+        parts = ops.reduce_together(parts, [0.0, 0.0], add, [first + 1 + (first > axis)])
+        axis -= first < axis
+    axes = [one for one in range(len(parts[0].shape)) if one not in (axis + 1, axis + 2)]
+    return list(map(ops.floats, ops.reduce_together(parts, [0.0, 0.0], add, axes)))
+
+
+def _first_axis(ops: FusingOps, shape: Sequence[Size], unit_axis: int) -> int | None:
+    """One that a stack is reduced over first, which is fast however it lies in memory.
+
+    If reduced and kept axes take turns there, a GPU gives all values of a unit to one thread.
+    """
+    axes = _axes(shape, unit_axis) if ops.stack_height > 1 and len(shape) > 2 else []
+    fitting = [one for one in axes if _FEWEST_FIRST_ROWS <= shape[one] < _LEAST_STORED_ROWS]
+    return max(fitting, key=shape.__getitem__, default=None)
 
 
 def _blanks(ops: FusingOps, shape: Sequence[Size], axis: int) -> Size:
