@@ -15,7 +15,7 @@ from tb_layerlens.capture.device.shortage import MeasuredOnHostError
 from tb_layerlens.capture.device.transfer import Transfer
 from tb_layerlens.capture.internals import batch_statistics, heads_of
 from tb_layerlens.capture.observed import Measured, ObservedStep, Port, Slot, Tensor, loss_name
-from tb_layerlens.capture.protocols import Arrays
+from tb_layerlens.capture.protocols import Arrays, Wanted
 from tb_layerlens.capture.series import Location, Pooled, SeriesList, Summed, Whole
 from tb_layerlens.records import curves, names
 from tb_layerlens.records.catalog import Series
@@ -49,7 +49,9 @@ class StepValues:
         self._data = listed.data.found_in(observed)
         self._transfer = Transfer(arrays)
         self._queued: list[Any] = []
-        """What the device was asked to work out."""
+        """What is to cross from the device."""
+        self._wanted: list[Wanted] = []
+        self._summaries: list[Any] = []
         self._first_examples: dict[int, Any] = {}
         self._uses_device = arrays.has_devices
         self.fallback: MeasuredOnHostError | None = None
@@ -67,6 +69,7 @@ class StepValues:
             self.fallback = MeasuredOnHostError(error, self._arrays)
         if self.fallback:  # Only here has the error let go of what was made so far.
             self._uses_device, self._queued, self._first_examples = False, [], {}
+            self._wanted, self._summaries = [], []
             data, jobs = self._jobs(bool(examples))
         self._observed.read_numbers(self._transfer.array)
         found = _run([*data, *jobs], helpers)
@@ -151,6 +154,7 @@ class StepValues:
         if not self._arrays.has_devices:
             return [[part() for part in own] for own in data], self._host_jobs()
         later = list(map(self._parts, self._listed.locations))
+        self._summarize()
         if self._uses_device:
             self._transfer.fetch(self._crossing(with_examples))
         jobs = [[part() for part in own] for own in (*data, *later)]
@@ -175,7 +179,7 @@ class StepValues:
         for at, tensor in enumerate(observed.tensors):
             if at not in unwanted and id(tensor) not in self._first_examples:
                 yield tensor
-        yield from self._queued
+        yield from (*self._queued, *self._summaries)
         yield from observed.unread.tensors() if observed.unread else ()
 
     def _batch(self, tensor: Any) -> Callable[[], _Part]:
@@ -199,7 +203,10 @@ class StepValues:
         if first.rows is not None:
             flags |= Flag.SPARSE
             zeros = location.size - size_of(self._arrays.describe(whole).shape)
-        return [self._whole(whole, None, None, zeros, flags)]
+        part = self._whole(whole, None, None, zeros, flags)
+        if whole is not self._tensors[first.values or 0]:  # The sums must not pile up.
+            self._summarize()
+        return [part]
 
     def _whole(
         self,
@@ -214,22 +221,31 @@ class StepValues:
         array = self._transfer.array
         if isinstance(tensor, Summarized):
             summary = self._queue(tensor.summary)
-        elif isinstance(minus, Summarized):
-            before, after = self._queue(minus.summary), self._queue(self._arrays.summarize(tensor))
-            return lambda: estimated_update(array(before), array(after))
-        elif self._is_reduced(tensor) and (minus is None or self._arrays.device_of(minus)):
-            summary = self._queue(self._arrays.summarize(tensor, unit_axis, mask, minus))
-        else:
-            self._queued += (one for one in (tensor, mask, minus) if one is not None)
-            return lambda: Task(
-                array(tensor),
-                unit_axis,
-                None if mask is None else array(mask).astype(bool, copy=False),
-                zeros,
-                flags,
-                None if minus is None else array(minus),
-            )
-        return lambda: unpacking.opened(array(summary), flags, zeros)
+            return lambda: unpacking.opened(array(summary), flags, zeros)
+        if isinstance(minus, Summarized):
+            before, at = self._queue(minus.summary), self._want(Wanted(tensor))
+            return lambda: estimated_update(array(before), array(self._summaries[at]))
+        if self._is_reduced(tensor) and (minus is None or self._arrays.device_of(minus)):
+            at = self._want(Wanted(tensor, unit_axis, mask, minus))
+            return lambda: unpacking.opened(array(self._summaries[at]), flags, zeros)
+        self._queued += (one for one in (tensor, mask, minus) if one is not None)
+        return lambda: Task(
+            array(tensor),
+            unit_axis,
+            None if mask is None else array(mask).astype(bool, copy=False),
+            zeros,
+            flags,
+            None if minus is None else array(minus),
+        )
+
+    def _want(self, wanted: Wanted) -> int:
+        """The place that it will have among the summaries."""
+        self._wanted.append(wanted)
+        return len(self._summaries) + len(self._wanted) - 1
+
+    def _summarize(self) -> None:
+        wanted, self._wanted = self._wanted, []
+        self._summaries += self._arrays.summarize_all(wanted) if wanted else []
 
     def _is_reduced(self, tensor: Any) -> bool:
         is_large = self._uses_device and not is_small(tensor.shape)

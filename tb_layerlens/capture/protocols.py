@@ -30,6 +30,15 @@ class Memory(NamedTuple):
     limit: float = math.inf
 
 
+class Wanted(NamedTuple):
+    """The arguments of `Arrays.summarize`."""
+
+    tensor: Any
+    unit_axis: int | None = None
+    mask: Any = None
+    minus: Any = None
+
+
 class Arrays(Protocol):
     """A framework's tensors and variables."""
 
@@ -60,6 +69,9 @@ class Arrays(Protocol):
         self, tensor: Any, unit_axis: int | None = None, mask: Any = None, minus: Any = None
     ) -> Any:
         """The device kernel's summary."""
+
+    def summarize_all(self, wanted: Sequence[Wanted]) -> list[Any]:
+        """With as few launches as it takes. A summary may be a `Row` of a larger tensor."""
 
     def join(self, groups: Sequence[Sequence[Any]]) -> Any:
         """The bytes of all in one vector of uint8. The tensors of a group have one type."""

@@ -187,15 +187,14 @@ def with_a_side_output(function):
 
 
 def test_the_host_measures_what_the_kernel_cannot(tmp_path, monkeypatch, force):
-    wanted, summarize = train(callbacks=lens(tmp_path / "host")), ARRAYS.summarize
+    def fail(*_):
+        raise internal_error()
 
-    def failing_outside_a_trace(_, tensor, *args):
-        if "Tracer" not in type(tensor).__name__:  # TensorFlow's traces do not come here.
-            raise internal_error()
-        return summarize(tensor, *args)
-
+    wanted = train(callbacks=lens(tmp_path / "host"))
     force()
-    monkeypatch.setattr(ARRAYS, "summarize", failing_outside_a_trace)
+    monkeypatch.setattr(ARRAYS, "summarize_all", fail)  # No compiled step comes here.
+    if BACKEND == "torch":
+        monkeypatch.setattr(ARRAYS, "summarize", fail)
     with pytest.warns(ll.LayerLensWarning, match=f"{REFUSAL}.*so the host measured"):
         assert_close(train(callbacks=lens(tmp_path / "device", strict=False)), wanted)
     assert_same_run(ll.read(tmp_path / "device"), ll.read(tmp_path / "host"))

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tb_layerlens.backends.jax import kernel
+from tb_layerlens.backends.jax import kernel, stacks
 from tb_layerlens.backends.jax.processes import processes
 from tb_layerlens.backends.keras.dense.arrays import DenseArrays, is_real
 from tb_layerlens.capture.device.placement import is_forced
@@ -23,7 +23,7 @@ from tb_layerlens.records.structure import Shape
 class JaxArrays(DenseArrays):
     """`value_of` gives a variable's array, which during `fit` only the training's state holds."""
 
-    summarize = staticmethod(kernel.summarize)
+    summarize, summarize_all = staticmethod(kernel.summarize), staticmethod(stacks.summarize_all)
 
     def __init__(self, value_of: Callable[[Any], Any]) -> None:
         self._value_of = value_of
@@ -63,12 +63,7 @@ class JaxArrays(DenseArrays):
         return None if is_host and not is_forced() else devices
 
     def join(self, groups: Sequence[Sequence[Any]]) -> Any:
-        mesh = getattr(groups[0][0].sharding, "mesh", None)
-        joined = _join(groups, mesh and NamedSharding(mesh, PartitionSpec()))
-        if mesh or [one.platform for one in joined.devices()] != ["gpu"]:
-            return joined
-        # Into ordinary memory, the transfer takes five times as long.
-        return jax.device_put(joined, joined.sharding.with_memory_kind("pinned_host"))
+        return _joining(groups[0][0].sharding)(groups)
 
     def memory(self) -> Memory:
         if len(processes()) > 1:  # Each would choose otherwise by its own figures.
@@ -116,8 +111,18 @@ def _all_finite(tensors: Sequence[Any], may_be_infinite: bool) -> Any:
     return jnp.stack([one.all() for one in checks]).all()
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _join(groups: Sequence[Sequence[Any]], whole: NamedSharding | None) -> Any:
+@functools.lru_cache(maxsize=64)
+def _joining(first: Any) -> Any:
+    """The function that joins tensors on the devices of this sharding."""
+    mesh = getattr(first, "mesh", None)
+    is_gpu = not mesh and [one.platform for one in first.device_set] == ["gpu"]
+    # Into ordinary memory, the transfer takes twenty times as long.
+    pinned = first.with_memory_kind("pinned_host") if is_gpu else None
+    whole = mesh and NamedSharding(mesh, PartitionSpec())
+    return jax.jit(functools.partial(_join, whole), out_shardings=pinned)
+
+
+def _join(whole: NamedSharding | None, groups: Sequence[Sequence[Any]]) -> Any:
     if whole:  # XLA would share out the vector, and warn of each part that it must move for that.
         groups = jax.lax.with_sharding_constraint(groups, whole)
     vectors = (jax.lax.concatenate([one.ravel() for one in own], 0) for own in groups)

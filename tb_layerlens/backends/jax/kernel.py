@@ -22,14 +22,15 @@ def summarize(
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def summarize_stacked(tensors: Sequence[Any], unit_axis: int | None, mask: Any) -> Sequence[Any]:
-    """The vectors of several tensors of one shape and type, from one use of the kernel."""
-    if len(tensors) == 1:
-        return [summarize(tensors[0], unit_axis, mask)]
+def summarize_stacked(
+    tensors: Sequence[Any], unit_axis: int | None, mask: Any, minuses: Sequence[Any] = ()
+) -> Any:
+    """A row for each of several tensors of one shape and type, from one use of the kernel."""
+    floats = _Ops(tensors[0]).floats
     # Behind a barrier, XLA would put off the stacks and keep all their tensors meanwhile.
-    stack = jnp.stack(list(map(_Ops(tensors[0]).floats, tensors)))
-    each = jax.vmap(lambda one: _summarize(Source(one, mask), unit_axis, len(stack)))
-    return list(jnp.unstack(each(stack)))
+    stack = jnp.stack(list(map(floats, tensors)))
+    stack = stack - jnp.stack(list(map(floats, minuses))) if minuses else stack
+    return jax.vmap(lambda one: _summarize(Source(one, mask), unit_axis, len(stack)))(stack)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

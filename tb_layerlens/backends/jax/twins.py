@@ -20,6 +20,7 @@ from tb_layerlens.backends.keras.dense.slots import DenseSlots
 from tb_layerlens.backends.keras.outliner import Outliner
 from tb_layerlens.backends.keras.sightings import Settings, Sightings, name_batch
 from tb_layerlens.backends.keras.stale_traces import DifferentTraceError
+from tb_layerlens.capture.device.transfer import Row
 from tb_layerlens.capture.protocols import Arrays
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -70,11 +71,18 @@ class Twin:
             (logs, state), seen = look.run(state, data, is_twin=True)
             found = seen()
             self._seen, self.has_loss = found._replace(tensors=(), losses=()), bool(found.losses)
+            batch, given_out = jax.tree.leaves(data), list[Any]()
             # A function that gives out its batch copies it.
-            batch = {id(one): at for at, one in enumerate(jax.tree.leaves(data)) if is_placed[at]}
-            self._in_batch = [batch.get(id(one)) for one in found.tensors]
-            tensors = [None if id(one) in batch else one for one in found.tensors]
-            return logs, state, (tensors, list(found.losses))
+            places = {id(one): at for at, one in enumerate(batch) if is_placed[at]}
+            self._places: list[tuple[int, int | None]] = []
+            """Of each tensor, among the batch and what is given out, and its row in that."""
+            for one in found.tensors:
+                whole, row = (one.stack, one.index) if isinstance(one, Row) else (one, None)
+                if id(whole) not in places:
+                    places[id(whole)] = len(batch) + len(given_out)
+                    given_out.append(whole)
+                self._places.append((places[id(whole)], row))
+            return logs, state, (given_out, list(found.losses))
 
         is_placed = [isinstance(one, jax.Array) for one in jax.tree.leaves(data)]
         is_distributed = private.device_mesh() is not None
@@ -97,10 +105,9 @@ class Twin:
         return self._seen.trained
 
     def __call__(self, state: Any, data: Any) -> tuple[Any, Any, Seen]:
-        logs, state, (tensors, losses) = self._function(self.spared(state), data)
-        if tensors:
-            batch, pairs = jax.tree.leaves(data), zip(tensors, self._in_batch, strict=True)
-            tensors = [one if at is None else batch[at] for one, at in pairs]
+        logs, state, (given_out, losses) = self._function(self.spared(state), data)
+        own = [*jax.tree.leaves(data), *given_out]
+        tensors = [own[at] if row is None else Row(own[at], row) for at, row in self._places]
         return logs, state, self._seen._replace(tensors=tensors, losses=losses)
 
     def spared(self, state: Any) -> Any:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tb_layerlens.backends.tensorflow import fusing, kernel, private
 from tb_layerlens.capture.device.ops import Source
 from tb_layerlens.capture.device.placement import is_forced
-from tb_layerlens.capture.protocols import Memory, TensorType
+from tb_layerlens.capture.protocols import Memory, TensorType, Wanted
 from tb_layerlens.records.measurement import Array
 from tb_layerlens.records.structure import Shape
 
@@ -62,6 +62,9 @@ class TensorFlowArrays:
         self, tensor: Any, unit_axis: int | None = None, mask: Any = None, minus: Any = None
     ) -> Any:
         return self._kernel.summarize(Source(tensor, mask, minus), unit_axis)
+
+    def summarize_all(self, wanted: Sequence[Wanted]) -> list[Any]:
+        return [self.summarize(*one) for one in wanted]
 
     def join(self, groups: Sequence[Sequence[Any]]) -> Any:
         with tf.device(groups[0][0].device), private.off_the_record():

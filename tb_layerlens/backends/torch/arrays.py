@@ -15,7 +15,7 @@ from tb_layerlens.backends.keras.dense.arrays import DenseArrays, is_real
 from tb_layerlens.backends.torch import kernel
 from tb_layerlens.backends.torch.private import local_part
 from tb_layerlens.capture.device.placement import is_forced
-from tb_layerlens.capture.protocols import Memory
+from tb_layerlens.capture.protocols import Memory, Wanted
 from tb_layerlens.records.measurement import Array
 from tb_layerlens.records.structure import Shape
 
@@ -75,6 +75,9 @@ class TorchArrays(DenseArrays):
         self, tensor: Any, unit_axis: int | None = None, mask: Any = None, minus: Any = None
     ) -> Any:
         return kernel.summarize(tensor, unit_axis, mask, minus)
+
+    def summarize_all(self, wanted: Sequence[Wanted]) -> list[Any]:
+        return kernel.summarize_all(wanted)
 
     def join(self, groups: Sequence[Sequence[Any]]) -> Any:
         with torch.no_grad():

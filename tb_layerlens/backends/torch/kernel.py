@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import torch
 from tb_layerlens.backends.torch import private, tiling
 from tb_layerlens.capture.device import kernel, reducing
 from tb_layerlens.capture.device.ops import Fold, Kind, Source, Terms
+from tb_layerlens.capture.protocols import Wanted
+from tb_layerlens.records.binning import BIN_ALL_UP_TO
 
 
 def summarize(
@@ -24,6 +27,27 @@ def summarize(
         mask = None if mask is None else mask.to(tensor.device, torch.bool)
         source = Source(tensor, mask, minus)
         return kernel.summarize(_Ops(tensor, minus), source, unit_axis)
+
+
+def summarize_all(wanted: Sequence[Wanted]) -> list[Any]:
+    """The summaries of small tensors, such as most of a model's biases, share one launch."""
+    found: list[Any] = [None] * len(wanted)
+    small: dict[Hashable, list[int]] = defaultdict(list)
+    for at, (tensor, unit_axis, mask, minus) in enumerate(wanted):
+        if unit_axis is mask is minus is None and tensor.numel() <= BIN_ALL_UP_TO:
+            small[tensor.device, tensor.dtype].append(at)
+        else:
+            found[at] = summarize(tensor, unit_axis, mask, minus)
+    for places in small.values():
+        tensors = [private.with_memory(wanted[at].tensor) for at in places]
+        with torch.no_grad():
+            ops = _Ops(tensors[0], None)
+            parts = [kernel.parts_of_small(ops, Source(one)) for one in tensors]
+            joined = ops.join([part for own in parts for part in own])
+        sizes = [sum(map(torch.numel, own)) for own in parts]
+        for at, summary in zip(places, joined.split(sizes), strict=True):
+            found[at] = summary
+    return found
 
 
 class _Ops:

@@ -1,6 +1,6 @@
 """The measuring of a tensor as soon as it is made: it may be changed in place, or be freed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from tb_layerlens.backends.torch.arrays import TorchArrays
 from tb_layerlens.backends.torch.private import local_part
 from tb_layerlens.capture.device.shortage import MeasuredOnHostError
 from tb_layerlens.capture.observed import Measured
+from tb_layerlens.capture.protocols import Wanted
 from tb_layerlens.records.facts import Axes
 from tb_layerlens.records.measurement import Task
 from tb_layerlens.records.measuring import measure_all
@@ -44,7 +45,9 @@ class Reducer:
         moved, unit = tensor, axes.unit if has_units else None
         if axes.batch:
             moved, unit = tensor.movedim(axes.batch, 0), -1 if has_units else None
-        if (summary := self._on_device(moved, unit, mask)) is not None:
+        is_on_device = self._is_for_device(moved)
+        summary = self._tried(self._arrays.summarize, moved, unit, mask) if is_on_device else None
+        if summary is not None:
             return Reduced(summary, dtype, self._first_examples(tensor, axes), scale)
         if unit == 1 and not moved.is_contiguous():  # As with `channels_last`.
             moved, unit = moved.movedim(1, -1), -1
@@ -58,7 +61,11 @@ class Reducer:
         self, tensors: Sequence[Any], scale: Any, helpers: Executor | None = None
     ) -> list[Any]:
         """The summaries of weights' gradients. A device's are still to be divided by `scale`."""
-        found = [self._on_device(one, None, None) for one in tensors]
+        found: list[Any] = [None] * len(tensors)
+        places = [at for at, one in enumerate(tensors) if self._is_for_device(one)]
+        summaries = self._tried(self._arrays.summarize_all, [Wanted(tensors[at]) for at in places])
+        for at, summary in zip(places, summaries or (), strict=False):
+            found[at] = summary
         left = [at for at, summary in enumerate(found) if summary is None]
         # Unscaling makes a copy, so then they take turns.
         for group in [left] if scale is None else [[at] for at in left]:
@@ -67,13 +74,16 @@ class Reducer:
                 found[at] = Measured(packed)
         return found
 
-    def _on_device(self, tensor: Any, unit_axis: int | None, mask: Any) -> Any:
+    def _is_for_device(self, tensor: Any) -> bool:
         arrays = self._arrays
-        if arrays.has_devices and arrays.device_of(tensor) and not self.fallback:
-            try:
-                return arrays.summarize(tensor, unit_axis, mask) if tensor.numel() else None
-            except Exception as error:  # It may lack the memory, or an operation.
-                self.fallback = MeasuredOnHostError(error, arrays)
+        is_there = arrays.has_devices and arrays.device_of(tensor) and tensor.numel()
+        return bool(is_there and not self.fallback)
+
+    def _tried(self, summarize: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return summarize(*arguments)
+        except Exception as error:  # It may lack the memory, or an operation.
+            self.fallback = MeasuredOnHostError(error, self._arrays)
         return None
 
     def _array(self, tensor: Any, scale: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from tb_layerlens.capture.device.placement import bytes_of, is_small, size_of
 from tb_layerlens.capture.device.reducing import LEAST_BUDGET
 from tb_layerlens.capture.device.shortage import MeasuredOnHostError
-from tb_layerlens.capture.protocols import Arrays
+from tb_layerlens.capture.protocols import Arrays, Wanted
 from tb_layerlens.records.device.unpacking import digest_in
 from tb_layerlens.records.measurement import Array, Flag, Measurement, Summary
 from tb_layerlens.records.measuring import measure
@@ -56,9 +56,9 @@ class WeightKeeper:
         kept: dict[int, Any] = {}
         try:
             kept |= zip(with_room, arrays.copies([values[at] for at in with_room]), strict=True)
-            for at, value in enumerate(values):
-                if at not in kept and self._host_room < 0:
-                    kept[at] = Summarized(arrays.summarize(value))
+            left = [at for at in range(len(values)) if at not in kept and self._host_room < 0]
+            summaries = arrays.summarize_all([Wanted(values[at]) for at in left])
+            kept |= zip(left, map(Summarized, summaries), strict=True)
         except Exception as error:
             self.fallback = MeasuredOnHostError(error, arrays)
         return [

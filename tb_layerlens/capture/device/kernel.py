@@ -37,18 +37,19 @@ def summarize(ops: Ops, source: Source, unit_axis: int | None = None) -> Any:
     unit_axis = None if unit_axis is None or rank < 2 else unit_axis % rank
     return ops.choose(
         math.prod(ops.shape(source.tensor)) <= BIN_ALL_UP_TO,
-        lambda: _small(ops, source, unit_axis),
+        lambda: ops.join(parts_of_small(ops, source, unit_axis)),
         lambda: _large(ops, source, unit_axis),
     )
 
 
-def _small(ops: Ops, source: Source, unit_axis: int | None) -> Any:
+def parts_of_small(ops: Ops, source: Source, unit_axis: int | None = None) -> list[Any]:
+    """Joined, they are its summary. `unit_axis` counts from the first."""
     shape = ops.shape(source.tensor)
     masks = [] if source.mask is None else [ops.floats(source.mask)]
     mask_rank = len(masks[0].shape) if masks else 0
     axis = layout.NO_AXIS if unit_axis is None else unit_axis
     head = layout.Small(layout.SMALL, len(shape), mask_rank, axis)
-    return ops.join([ops.numbers([*head, *shape]), _values(ops, source), *masks])
+    return [ops.numbers([*head, *shape]), _values(ops, source), *masks]
 
 
 def _large(ops: Ops, source: Source, unit_axis: int | None) -> Any:

@@ -5,6 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (It teaches NumPy the names of its types.)
@@ -20,6 +21,14 @@ _Item = tuple[Any, Any, int]
 """A tensor, its shape and its size."""
 
 
+@dataclass(slots=True, eq=False)
+class Row:
+    """One of the summaries in a stack. Taking them apart costs less on the host."""
+
+    stack: Any
+    index: int
+
+
 class Transfer:
     """Tensors on their way to the host. One that was not fetched crosses when it is asked for."""
 
@@ -31,11 +40,14 @@ class Transfer:
         """One transfer for each device."""
         groups: dict[Hashable, dict[str, list[_Item]]] = defaultdict(lambda: defaultdict(list))
         device_of, describe = self._arrays.device_of, self._arrays.describe
-        for tensor in {id(one): one for one in tensors if id(one) not in self._fetched}.values():
-            if device := device_of(tensor):
+        given = list(tensors)
+        stacks = {id(one.stack): one.stack for one in given if type(one) is Row}
+        wholes = {id(one): one for one in given if type(one) is not Row} | stacks
+        for key, tensor in wholes.items():
+            if key not in self._fetched and (device := device_of(tensor)):
                 shape, dtype, is_real = describe(tensor)
                 size: int = math.prod(shape)  # type: ignore[arg-type]
-                if is_real and _fills_bytes(dtype) and 0 < size <= _MOST_JOINED:
+                if is_real and _fills_bytes(dtype) and (0 < size <= _MOST_JOINED or key in stacks):
                     groups[device][dtype].append((tensor, shape, size))
         # The widest types come first, so that all are aligned.
         orders = [sorted(own.items(), key=lambda x: -_width(x[0])) for own in groups.values()]
@@ -52,8 +64,11 @@ class Transfer:
                     )
 
     def array(self, tensor: Any) -> Array:
-        known = self._fetched.get(id(tensor))
-        return known[1] if known else self._arrays.to_numpy(tensor)
+        if known := self._fetched.get(id(tensor)):
+            return known[1]
+        if type(tensor) is Row:
+            return np.asarray(self.array(tensor.stack)[tensor.index])
+        return self._arrays.to_numpy(tensor)
 
 
 @functools.cache
