@@ -10,6 +10,9 @@ from numpy.typing import ArrayLike
 
 from tb_layerlens.records.measurement import Array
 
+_WEIGHTLESS = -800.0
+"""Its exponential is zero, and unlike −inf it may be multiplied by that."""
+
 
 @dataclass(frozen=True)
 class Heads:
@@ -88,15 +91,14 @@ def measure_heads(logits: Array) -> Heads:
 
     A query with no key left is not counted, and a head with no such query reads NaN.
     """
-    logits = np.asarray(logits, np.float64)
-    is_open = logits != -math.inf
-    keys = is_open.sum(axis=-1)
+    logits = np.asarray(logits, np.float32 if logits.itemsize <= 4 else np.float64)
+    keys = (logits != -math.inf).sum(axis=-1, dtype=np.int32)
     is_asked = keys > 0
     peaks = logits.max(axis=-1, initial=-math.inf, keepdims=True)
-    shifted = np.where(is_open, logits - peaks, 0)
-    weights = np.exp(shifted) * is_open
-    totals = weights.sum(axis=-1)
-    entropy = np.log(totals) - (weights * shifted).sum(axis=-1) / totals
+    shifted = logits - peaks
+    weights = np.exp(np.maximum(shifted, _WEIGHTLESS, out=shifted))
+    totals = weights.sum(axis=-1, dtype=np.float64)
+    entropy = np.log(totals) - np.multiply(weights, shifted, out=weights).sum(axis=-1) / totals
     queries = is_asked.sum(axis=(0, 2))
     largest = np.where(queries, peaks.max(axis=(0, 2, 3), initial=-math.inf), math.nan)
     return Heads(

@@ -59,8 +59,8 @@ class JaxArrays(DenseArrays):
             return "the trace's"
         if not isinstance(tensor, jax.Array):
             return None
-        devices, is_host = _devices_of(tensor.sharding)
-        return None if is_host and not is_forced() else devices
+        devices = frozenset(tensor.sharding.device_set)
+        return None if _are_the_host(devices) and not is_forced() else devices
 
     def join(self, groups: Sequence[Sequence[Any]]) -> Any:
         return _joining(groups[0][0].sharding)(groups)
@@ -85,10 +85,8 @@ def copy_of(nest: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _devices_of(sharding: Any) -> tuple[frozenset[Any], bool]:
-    """And whether they are just the host."""
-    devices = frozenset(sharding.device_set)
-    return devices, [one.platform for one in devices] == ["cpu"]
+def _are_the_host(devices: frozenset[Any]) -> bool:
+    return [one.platform for one in devices] == ["cpu"]
 
 
 def is_local(tensor: Any) -> bool:
