@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -35,6 +37,8 @@ STACKED = [
     ("bfloat16", (700, 1_024), 1, 0),
     ("bfloat16", (32, 128, 256), 2, 2),
     ("float16", (1_000, 260), 1, 1),
+    ("float32", (12, 12, 12, 64), 3, 0),
+    ("float32", (16, 64, 1_000), 1, 0),
 ]
 WEIGHTS = [
     ("float32", (50_257, 768)),
@@ -66,7 +70,24 @@ def stacks():
         tensors = [tensor] * stack_height(tensor, axis, mask)
         function = jax.jit(lambda own, mask, axis=axis: summarize_stacked(own, axis, mask))
         assert len(tensors) > 1
-        assert_within_budget(h100.compiled(function, tensors, mask).memory_analysis(), 0, tensor)
+        program = h100.compiled(function, tensors, mask)
+        assert_within_budget(program.memory_analysis(), 0, tensor)
+        assert longest_loop(program.as_text()) <= 1_000, tensor
+    weight = jax.ShapeDtypeStruct((1_024, 256), "float32")
+    weights = [weight] * stack_height(weight, None, None, weight)
+    function = jax.jit(lambda after, before: summarize_stacked(after, None, None, before))
+    assert_within_budget(h100.compiled(function, weights, weights).memory_analysis(), 0, weight)
+
+
+def longest_loop(hlo):
+    """The most values that a single thread reduces, in the kernels that share out no reduction."""
+    lengths = [0]
+    for name in re.findall(r"kind=kLoop, calls=(%[\w.]+)", hlo):
+        body = hlo[hlo.index(f"\n{name} ") :].partition("\n}")[0]
+        for operand, axes in re.findall(r" reduce\((%[\w.]+),.*?dimensions=\{([\d,]+)", body):
+            shape = re.search(rf"{operand} = \w+\[([\d,]+)", body)[1].split(",")
+            lengths.append(math.prod(int(shape[int(at)]) for at in axes.split(",")))
+    return max(lengths)
 
 
 def updates():

@@ -2,15 +2,19 @@
 
 import functools
 import importlib
+import itertools
 import math
 import os
 from unittest import mock
 
+import keras
 import ml_dtypes
 import numpy as np
 import pytest
 
 from tb_layerlens.capture.device import sampling
+from tb_layerlens.capture.device.transfer import Row, Transfer
+from tb_layerlens.capture.protocols import Wanted
 from tb_layerlens.records import binning, measuring, numpy_kernel
 from tb_layerlens.records.device.unpacking import opened
 from tb_layerlens.records.measurement import Flag, Task
@@ -207,6 +211,29 @@ def test_tensors_in_a_stack_leave_each_other_alone(dtype, unit_axis, kept):
     for array, summary in zip(arrays, summaries, strict=True):
         wanted = numpy_kernel.measure(Task(array, unit_axis, mask))
         assert_same(finished(np.asarray(summary)), wanted)
+
+
+@pytest.mark.skipif(FRAMEWORK == "tensorflow", reason="It takes one after the other.")
+def test_weights_that_are_summarized_together_leave_each_other_alone(force):
+    from tests.conformance.test_device_path import ARRAYS as Arrays
+
+    force()
+    large = [VALUES.astype("float32") * at + at for at in range(1, 7)]
+    small = [one[0].astype(dtype) for one in large for dtype in ("float32", "float16")]
+    tasks = [Task(one) for one in (*large[:3], *small, large[0].astype("float16"))]
+    tasks[1:1] = [Task(after, minus=before) for before, after in itertools.pairwise(large[::2])]
+    tensor, arrays = keras.ops.convert_to_tensor, Arrays(None)
+    summaries = arrays.summarize_all(
+        [
+            Wanted(tensor(x.array), minus=x.minus if x.minus is None else tensor(x.minus))
+            for x in tasks
+        ]
+    )
+    transfer = Transfer(arrays)
+    transfer.fetch(summaries)
+    for task, summary in zip(tasks, summaries, strict=True):
+        assert_same(finished(transfer.array(summary)), numpy_kernel.measure(task))
+    assert sum(isinstance(one, Row) for one in summaries) == (17 if FRAMEWORK == "jax" else 0)
 
 
 @pytest.mark.parametrize("count", [65_537, 12_345_678, 2**30 + 1, 2**31 - 1])

@@ -1,6 +1,7 @@
 """A training on a device is logged as one on the host is. A CPU stands in for the device."""
 
 import importlib
+from unittest import mock
 
 import keras
 import numpy as np
@@ -100,6 +101,18 @@ def test_a_logged_step_crosses_in_one_small_transfer(tmp_path, monkeypatch, forc
     assert size < 3 * X[:256].nbytes
 
 
+@pytest.mark.skipif(FRAMEWORK != "jax", reason="The others' numbers cross one by one.")
+def test_an_unlogged_step_sends_for_one_vector(tmp_path, monkeypatch, force, on_host):
+    force()
+    crossed, to_numpy, sent = [], ARRAYS.to_numpy, mock.Mock(side_effect=AssertionError)
+    monkeypatch.setattr(ARRAYS, "to_numpy", lambda *x: crossed.append(x[1].shape) or to_numpy(*x))
+    monkeypatch.setattr("tb_layerlens.backends.jax.observer.JaxObserver.send_for", sent)
+    train(callbacks=lens(tmp_path, every=9))
+    assert crossed.count((2,)) == 2  # The loss and the rate of each of two steps.
+    for name in ("loss", "learning_rate"):
+        np.testing.assert_allclose(ll.read(tmp_path).curve(name), on_host[1].curve(name), 1e-5)
+
+
 @pytest.mark.skipif(FRAMEWORK == "torch", reason="PyTorch keeps examples only for a snapshot.")
 @pytest.mark.parametrize(("room", "kept"), [(0, 0), (100_000, 1), (2**30, 2)])
 def test_examples_that_no_snapshot_has_room_for_are_not_kept(
@@ -139,6 +152,8 @@ def test_tensors_on_the_host_stay_there_beside_a_device(tmp_path, monkeypatch, o
     def refuse(*_):
         raise AssertionError("The device's kernel was run.")
 
+    if ARRAYS.device_of(None, keras.ops.ones(1)):
+        pytest.skip("Keras puts its tensors on this machine's GPU.")
     monkeypatch.setattr(ARRAYS, "has_devices", True)
     monkeypatch.setattr(f"tb_layerlens.backends.{FRAMEWORK}.kernel._Ops.__init__", refuse)
     monkeypatch.setattr(ARRAYS, "summarize", refuse)
