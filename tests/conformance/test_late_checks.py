@@ -79,3 +79,17 @@ def test_a_spike_around_a_restart_is_logged_with_the_step_after_it(tmp_path, ste
     spiky.y[step * BATCH : (step + 1) * BATCH] *= 100
     spiky.train(lens(tmp_path, every=1_000))
     assert {step, step + 1} <= {*ll.read(tmp_path).steps}
+
+
+def test_a_copy_on_the_device_gives_back_large_and_small_variables_of_any_type():
+    from tb_layerlens.backends.jax import history
+
+    shapes = [(3,), (300, 300), (), (0, 2), (2, 5), (70_000,)]
+    types = ("float32", "bfloat16", "int32", "bool")
+    values = [(normal(*shape) * 9).astype(dtype) for shape in shapes for dtype in types]
+    arrays = list(map(keras.ops.array, values))
+    kept = history.JaxHistory(ARRAYS(None), None, None, 1)._copies(arrays, on_device=True)
+    for array in arrays:  # As the next step does.
+        array.delete()
+    for value, copy in zip(values, kept, strict=True):
+        np.testing.assert_array_equal(history._placed(*copy), value, strict=True)

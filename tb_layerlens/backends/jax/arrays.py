@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tb_layerlens.backends.jax import kernel, stacks
 from tb_layerlens.backends.jax.processes import processes
 from tb_layerlens.backends.keras.dense.arrays import DenseArrays, is_real
-from tb_layerlens.capture.device.placement import is_forced
+from tb_layerlens.capture.device.placement import is_forced, is_small
 from tb_layerlens.capture.protocols import Memory
 from tb_layerlens.records.measurement import Array
 from tb_layerlens.records.structure import Shape
@@ -49,7 +49,7 @@ class JaxArrays(DenseArrays):
         return np.asarray(tensor)
 
     def all_finite(self, tensors: Sequence[Any], may_be_infinite: bool) -> Any:
-        check = _all_finite(list(tensors), may_be_infinite)
+        check = _all_finite(list(tensors), may_be_infinite, len(tensors[0].devices()) == 1)
         check.copy_to_host_async()
         return check
 
@@ -103,9 +103,17 @@ def free_bytes(array: Any) -> int | None:
     return min(free, default=None)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _all_finite(tensors: Sequence[Any], may_be_infinite: bool) -> Any:
-    checks = (~jnp.isnan(one) if may_be_infinite else jnp.isfinite(one) for one in tensors)
+def vector_of(tensors: Sequence[Any]) -> Any:
+    return jax.lax.concatenate([one.ravel() for one in tensors], 0)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _all_finite(tensors: Sequence[Any], may_be_infinite: bool, is_on_one_device: bool) -> Any:
+    checks = [~jnp.isnan(one) if may_be_infinite else jnp.isfinite(one) for one in tensors]
+    if is_on_one_device and (small := [one for one in checks if is_small(one.shape)]):
+        # Without the barrier, XLA takes them apart again and launches a kernel for each.
+        joined = jax.lax.optimization_barrier(vector_of(small))
+        checks = [joined, *(one for one in checks if not is_small(one.shape))]
     return jnp.stack([one.all() for one in checks]).all()
 
 
@@ -123,8 +131,7 @@ def _joining(first: Any) -> Any:
 def _join(whole: NamedSharding | None, groups: Sequence[Sequence[Any]]) -> Any:
     if whole:  # XLA would share out the vector, and warn of each part that it must move for that.
         groups = jax.lax.with_sharding_constraint(groups, whole)
-    vectors = (jax.lax.concatenate([one.ravel() for one in own], 0) for own in groups)
-    return jnp.concatenate([one.view(np.uint8) for one in vectors])
+    return jnp.concatenate([vector_of(own).view(np.uint8) for own in groups])
 
 
 class JaxDialect:

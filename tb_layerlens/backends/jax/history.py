@@ -1,16 +1,20 @@
 """What it takes to run recent steps again: the state once, and the batches since."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from tb_layerlens.backends.jax.arrays import is_local
+from tb_layerlens.backends.jax.arrays import copy_of, is_local, vector_of
 from tb_layerlens.backends.jax.executions import batch_at, count_of
 from tb_layerlens.backends.keras.dense.history import KeptSteps
 from tb_layerlens.capture import replay_limits
+from tb_layerlens.capture.device.placement import is_small
 from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.protocols import Arrays, Steps
 
@@ -77,7 +81,7 @@ class JaxHistory(KeptSteps):
             elif self.steps:
                 changed = self._set_from_outside(arrays, latest)
         if self.has_room_for(size, self._state_bytes):
-            changed_bytes = sum(one.nbytes for one, _ in changed.values())
+            changed_bytes = sum(arrays[at].nbytes for at in changed)
             self.keep((data, is_stacked, changed), size, changed_bytes)
             if is_stacked:
                 self.steps += count_of(data) - 1
@@ -125,7 +129,43 @@ class JaxHistory(KeptSteps):
     def _copies(self, arrays: Sequence[Any], on_device: bool) -> list[tuple[Any, Any]]:
         if not on_device:
             return _on_host(arrays)
-        return [(one, one.sharding) for one in self._arrays.copies(arrays)]
+        is_on_one = [len(own) for own in {frozenset(one.devices()) for one in arrays}] == [1]
+        copies = _packed(arrays) if is_on_one else self._arrays.copies(arrays)
+        return [(copy, one.sharding) for copy, one in zip(copies, arrays, strict=True)]
+
+
+class _Packed(NamedTuple):
+    """A small array, within a vector of all those of its type."""
+
+    vector: Any
+    start: int
+    shape: Sequence[int]
+
+    def copy(self) -> Any:
+        """By way of the host, which takes no compiling."""
+        own = np.asarray(self.vector)[self.start : self.start + math.prod(self.shape)]
+        return own.reshape(self.shape).copy()
+
+
+def _packed(arrays: Sequence[Any]) -> list[Any]:
+    """Copies. Most variables are small, and a host takes long for each array that it makes."""
+    small: dict[Any, list[int]] = defaultdict(list)
+    shapes, large = [one.shape for one in arrays], list[int]()
+    for at, shape in enumerate(shapes):
+        (small[arrays[at].dtype] if is_small(shape) else large).append(at)
+    copies, vectors = _copy_and_join(
+        [arrays[at] for at in large], [[arrays[at] for at in own] for own in small.values()]
+    )
+    found: dict[int, Any] = dict(zip(large, copies, strict=True))
+    for own, vector in zip(small.values(), vectors, strict=True):
+        starts = accumulate((math.prod(shapes[at]) for at in own), initial=0)
+        found |= {at: _Packed(vector, x, shapes[at]) for at, x in zip(own, starts, strict=False)}
+    return [found[at] for at in range(len(arrays))]
+
+
+@jax.jit
+def _copy_and_join(arrays: Sequence[Any], groups: Sequence[Sequence[Any]]) -> Any:
+    return copy_of((arrays, list(map(vector_of, groups))))
 
 
 def _on_host(arrays: Sequence[Any]) -> list[tuple[Any, Any]]:
