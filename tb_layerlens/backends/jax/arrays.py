@@ -63,7 +63,12 @@ class JaxArrays(DenseArrays):
         return None if _are_the_host(devices) and not is_forced() else devices
 
     def join(self, groups: Sequence[Sequence[Any]]) -> Any:
-        return _joining(groups[0][0].sharding)(groups)
+        mesh = getattr(groups[0][0].sharding, "mesh", None)
+        joined = _join(groups, mesh and NamedSharding(mesh, PartitionSpec()))
+        if mesh or [one.platform for one in joined.devices()] != ["gpu"]:
+            return joined
+        # Into ordinary memory, the transfer takes five times as long.
+        return jax.device_put(joined, joined.sharding.with_memory_kind("pinned_host"))
 
     def memory(self) -> Memory:
         if len(processes()) > 1:  # Each would choose otherwise by its own figures.
@@ -117,18 +122,8 @@ def _all_finite(tensors: Sequence[Any], may_be_infinite: bool, is_on_one_device:
     return jnp.stack([one.all() for one in checks]).all()
 
 
-@functools.lru_cache(maxsize=64)
-def _joining(first: Any) -> Any:
-    """The function that joins tensors on the devices of this sharding."""
-    mesh = getattr(first, "mesh", None)
-    is_gpu = not mesh and [one.platform for one in first.device_set] == ["gpu"]
-    # Into ordinary memory, the transfer takes twenty times as long.
-    pinned = first.with_memory_kind("pinned_host") if is_gpu else None
-    whole = mesh and NamedSharding(mesh, PartitionSpec())
-    return jax.jit(functools.partial(_join, whole), out_shardings=pinned)
-
-
-def _join(whole: NamedSharding | None, groups: Sequence[Sequence[Any]]) -> Any:
+@functools.partial(jax.jit, static_argnums=1)
+def _join(groups: Sequence[Sequence[Any]], whole: NamedSharding | None) -> Any:
     if whole:  # XLA would share out the vector, and warn of each part that it must move for that.
         groups = jax.lax.with_sharding_constraint(groups, whole)
     return jnp.concatenate([vector_of(own).view(np.uint8) for own in groups])
