@@ -108,16 +108,12 @@ def free_bytes(array: Any) -> int | None:
     return min(free, default=None)
 
 
-def vector_of(tensors: Sequence[Any]) -> Any:
-    return jax.lax.concatenate([one.ravel() for one in tensors], 0)
-
-
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _all_finite(tensors: Sequence[Any], may_be_infinite: bool, is_on_one_device: bool) -> Any:
     checks = [~jnp.isnan(one) if may_be_infinite else jnp.isfinite(one) for one in tensors]
     if is_on_one_device and (small := [one for one in checks if is_small(one.shape)]):
         # Without the barrier, XLA takes them apart again and launches a kernel for each.
-        joined = jax.lax.optimization_barrier(vector_of(small))
+        joined = jax.lax.optimization_barrier(kernel.vector_of(small))
         checks = [joined, *(one for one in checks if not is_small(one.shape))]
     return jnp.stack([one.all() for one in checks]).all()
 
@@ -126,7 +122,7 @@ def _all_finite(tensors: Sequence[Any], may_be_infinite: bool, is_on_one_device:
 def _join(groups: Sequence[Sequence[Any]], whole: NamedSharding | None) -> Any:
     if whole:  # XLA would share out the vector, and warn of each part that it must move for that.
         groups = jax.lax.with_sharding_constraint(groups, whole)
-    return jnp.concatenate([vector_of(own).view(np.uint8) for own in groups])
+    return jnp.concatenate([kernel.vector_of(own).view(np.uint8) for own in groups])
 
 
 class JaxDialect:

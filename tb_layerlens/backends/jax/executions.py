@@ -33,8 +33,7 @@ class Execution:
     """For one shape of batch, or of stacked batches, which run in a loop as in Keras' own.
 
     `twin` is the step that gives out only its losses. `value_in` finds a variable's array in a
-    state. The numbers leave as one vector for each type, since each array that is sent for costs
-    a GPU's host about as much as a hundred kernels.
+    state. The numbers leave as one vector for each type, since the host pays for each array.
     """
 
     def __init__(

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tb_layerlens.backends.jax.arrays import copy_of, is_local, vector_of
+from tb_layerlens.backends.jax.arrays import copy_of, is_local
 from tb_layerlens.backends.jax.executions import batch_at, count_of
+from tb_layerlens.backends.jax.kernel import vector_of
 from tb_layerlens.backends.keras.dense.history import KeptSteps
 from tb_layerlens.capture import replay_limits
 from tb_layerlens.capture.device.placement import is_small

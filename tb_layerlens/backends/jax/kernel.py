@@ -40,12 +40,17 @@ def _summarize(source: Source, unit_axis: int | None, stack_height: int = 1) -> 
     return kernel.summarize(_Ops(tensor, stack_height), source, unit_axis)
 
 
+def vector_of(tensors: Sequence[Any]) -> Any:
+    return jax.lax.concatenate([jnp.ravel(tensor) for tensor in tensors], 0)
+
+
 class _Ops:
     smaller = staticmethod(min)
     larger = staticmethod(jnp.maximum)
     where = staticmethod(jnp.where)
     reshape = staticmethod(jnp.reshape)
     stack = staticmethod(jnp.stack)
+    join = staticmethod(vector_of)
     zeros_like = staticmethod(jnp.zeros_like)
     disguised = staticmethod(jax.lax.optimization_barrier)
     after: Any = contextlib.nullcontext
@@ -78,9 +83,6 @@ class _Ops:
 
     def finite_or(self, values: Any, fill: float) -> Any:
         return jnp.where(abs(values) < np.inf, values, fill)
-
-    def join(self, tensors: Sequence[Any]) -> Any:
-        return jax.lax.concatenate([jnp.ravel(tensor) for tensor in tensors], 0)
 
     def with_blanks(self, tensor: Any, count: int) -> Any:
         return jax.lax.pad(tensor[None], False, [(0, count, 0), *[(0, 0, 0)] * tensor.ndim])

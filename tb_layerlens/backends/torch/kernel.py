@@ -12,8 +12,8 @@ import torch
 from tb_layerlens.backends.torch import private, tiling
 from tb_layerlens.capture.device import kernel, reducing
 from tb_layerlens.capture.device.ops import Fold, Kind, Source, Terms
+from tb_layerlens.capture.device.placement import is_small
 from tb_layerlens.capture.protocols import Wanted
-from tb_layerlens.records.binning import BIN_ALL_UP_TO
 
 
 def summarize(
@@ -34,7 +34,7 @@ def summarize_all(wanted: Sequence[Wanted]) -> list[Any]:
     found: list[Any] = [None] * len(wanted)
     small: dict[Hashable, list[int]] = defaultdict(list)
     for at, (tensor, unit_axis, mask, minus) in enumerate(wanted):
-        if unit_axis is mask is minus is None and tensor.numel() <= BIN_ALL_UP_TO:
+        if unit_axis is mask is minus is None and is_small(tensor.shape):
             small[tensor.device, tensor.dtype].append(at)
         else:
             found[at] = summarize(tensor, unit_axis, mask, minus)
