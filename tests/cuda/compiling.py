@@ -19,7 +19,9 @@ def compile_for(capability):
     x = torch.empty(16, 32, 20, 20)
     cases = (x, None, None), (x.half(), None, x.half()), (x.half(), 1, None), (x, -1, None)
     for tensor, unit_axis, minus in cases:
-        tiling._launch(tensor, minus, tiling._plan(x.shape, x.stride(), unit_axis, x.device))
+        plan = tiling._plan(x.shape, x.stride(), unit_axis, None, x.device)
+        tiling._launch(tensor, minus, None, plan)
+    tiling._launch(x, None, x[..., 0] > 0, tiling._plan(x.shape, x.stride(), -1, 3, x.device))
 
 
 if __name__ == "__main__":

@@ -21,10 +21,11 @@ from tests.cuda.device import DEVICE, needs_gpu
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def check(tensor, unit_axis=None, minus=None):
-    found = finished(kernel.summarize(tensor, unit_axis, None, minus).numpy(force=True))
+def check(tensor, unit_axis=None, minus=None, mask=None):
+    found = finished(kernel.summarize(tensor, unit_axis, mask, minus).numpy(force=True))
+    mask = mask if mask is None else mask.bool().numpy(force=True)
     array, old = (x if x is None else x.float().numpy(force=True) for x in (tensor, minus))
-    assert_same(found, numpy_kernel.measure(Task(array, unit_axis, minus=old)))
+    assert_same(found, numpy_kernel.measure(Task(array, unit_axis, mask, minus=old)))
 
 
 def normal(*shape):
@@ -81,6 +82,47 @@ LAYOUTS = {
 def test_layouts(tiled, name):
     check(*LAYOUTS[name]())
     assert tiled
+
+
+@pytest.mark.parametrize("unit_axis", [-1, None])
+@pytest.mark.parametrize("kept", [0, 0.001, 0.5, 0.99, 1])
+def test_masks(tiled, kept, unit_axis):
+    mask = torch.rand(40, 30, device=DEVICE) < kept
+    check(normal(40, 30, 70).sigmoid().where(mask[..., None], torch.nan), unit_axis, mask=mask)
+    assert tiled
+
+
+MASKED = {
+    "holes": lambda: (normal(40, 30, 70).log().bfloat16(), normal(40, 30) > 0),
+    "by example": lambda: (normal(40, 30, 70).relu(), normal(40) > 0),
+    "by value": lambda: (normal(300, 300), normal(300, 300) > -1),
+    "one unit": lambda: (normal(300, 300, 1).tanh(), normal(300, 300) > -1),
+    "too many units": lambda: (normal(3, 4, 20_000), normal(3, 4) > -1),
+    "time first": lambda: (normal(30, 40, 70).transpose(0, 1), (normal(30, 40) > 0).T),
+    "of integers": lambda: (normal(300, 300), (normal(300) > 0).int() * 2),
+    "not aligned": lambda: (normal(300, 300), (normal(301) > 0)[1:]),
+    "expanded": lambda: (normal(40, 30, 70), (normal(30) > 0).expand(40, 30)),
+    "from inference": torch.inference_mode()(lambda: (normal(300, 300), normal(300) > 0)),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_kinds_of_mask(tiled, name):
+    tensor, mask = MASKED[name]()
+    check(tensor, -1, mask=mask)
+    assert tiled
+
+
+def test_a_mask_is_sorted_once_until_it_changes(monkeypatch):
+    places, mask = mock.Mock(wraps=kernel._sample_places), normal(300) > 0
+    monkeypatch.setattr(kernel, "_sample_places", places)
+    for _ in range(2):
+        check(normal(300, 300), -1, mask=mask)
+    check(normal(300, 300), -1, mask=mask.logical_not_())
+    assert places.call_count == 2
+    places.reset_mock()
+    del mask
+    assert not tiling._by_mask
 
 
 def test_more_tiles_than_are_added_up_at_once(tiled):
@@ -151,4 +193,4 @@ def test_it_compiles_for_old_and_new_gpus(tmp_path):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env |= {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-m", "tests.cuda.compiling"], env=env, check=True)
-    assert len(list(tmp_path.rglob("reduce_tiles.cubin"))) == 6
+    assert len(list(tmp_path.rglob("reduce_tiles.cubin"))) == 8

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tb_layerlens.backends.torch import private, tiling
-from tb_layerlens.capture.device import kernel, reducing
+from tb_layerlens.capture.device import kernel, reducing, sampling
 from tb_layerlens.capture.device.ops import Fold, Kind, Source, Terms
 from tb_layerlens.capture.device.placement import is_small
 from tb_layerlens.capture.protocols import Wanted
@@ -21,12 +21,17 @@ def summarize(
 ) -> Any:
     """The summary, on the tensor's device. It shares no memory with the tensor."""
     tensor = private.with_memory(tensor)
-    if mask is None and (summary := tiling.summarize(tensor, unit_axis, minus)) is not None:
+    source = Source(tensor, None if mask is None else mask.to(tensor.device, torch.bool), minus)
+    if (summary := tiling.summarize(source, unit_axis, _sample_places)) is not None:
         return summary
     with torch.no_grad():
-        mask = None if mask is None else mask.to(tensor.device, torch.bool)
-        source = Source(tensor, mask, minus)
         return kernel.summarize(_Ops(tensor, minus), source, unit_axis)
+
+
+def _sample_places(source: Source) -> Any:
+    ops = _Ops(source.tensor, None)
+    places, is_used = sampling.masked_places(ops, source)
+    return torch.where(is_used, ops.integers(places), -1)
 
 
 def summarize_all(wanted: Sequence[Wanted]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""A large tensor's summary, as in `capture/device/layout.py`, in two launches on CUDA.
+"""A large tensor's summary, as in `records/device/layout.py`, in two launches on CUDA.
 
 `reduce_tiles` reads the tensor once, and takes the device kernel's totals for each tile, around
 that tile's own center. `finish` adds them up in a fixed order, so that results are repeatable.
@@ -14,6 +14,7 @@ from tb_layerlens.records.device import layout
 _INF = tl.constexpr(float("inf"))
 _NEAR_ONE, _NEAR_ZERO = tl.constexpr(measurement.NEAR_ONE), tl.constexpr(measurement.NEAR_ZERO)
 _LARGE, _SAMPLE_SIZE = tl.constexpr(layout.LARGE), tl.constexpr(binning.SAMPLE_SIZE)
+_MASKED_SAMPLE_SIZE = tl.constexpr(binning.BIN_ALL_UP_TO)
 _PARTS, _CARRY = tl.constexpr(2), tl.constexpr(2**22)
 _BLOCK = tl.constexpr(1_024)
 # The rows of `by_tile`.
@@ -38,10 +39,12 @@ def finishing_programs(units: int, drawn: int) -> int:
     return int(2 + max(3 * units, drawn) // _BLOCK.value)
 
 
-@triton.jit(do_not_specialize=["units", "inner"])
+@triton.jit(do_not_specialize=["units", "inner"], do_not_specialize_on_alignment=["mask"])
 def reduce_tiles(
     tensor: tl.tensor,
     minus: tl.tensor,
+    mask: tl.tensor,
+    under_one: tl.tensor,
     by_tile: tl.tensor,
     units: tl.tensor,
     count: tl.tensor,
@@ -52,6 +55,7 @@ def reduce_tiles(
     columns: tl.constexpr,
     is_one_unit: tl.constexpr,
 ) -> None:
+    """Each place of the `mask` stands for `under_one` values in a row."""
     tile, in_segment = tl.program_id(0), tl.cdiv(segment, columns)
     in_row = in_segment * (width // segment)
     own_segment, left = tile % in_row // in_segment, tile % in_segment * columns
@@ -62,7 +66,7 @@ def reduce_tiles(
     by_unit = _by_unit(by_tile, tl.num_programs(0))
 
     last = (top + rows - 1) * width + start + left + columns - 1
-    is_plain = (left + columns <= segment) & (last < count)
+    is_plain = (left + columns <= segment) & (last < count) if mask is None else False
     if is_plain:  # Most tiles are full and finite, which spares most of the work.
         values = _values(tensor, minus, places, None)
         is_plain = tl.abs(_half_mean(values)) < _INF
@@ -70,6 +74,8 @@ def reduce_tiles(
             _reduce_tile(values, None, by_tile + tile, by_unit, unit, units)
     if not is_plain:
         is_there = (across < segment)[None, :] & (places < count)
+        if mask is not None:
+            is_there &= tl.load(mask + places // under_one, is_there, 0) != 0
         values = _values(tensor, minus, places, is_there)
         _reduce_tile(values, is_there, by_tile + tile, by_unit, unit, units)
 
@@ -108,10 +114,15 @@ def _reduce_tile(
             _add_hits(by_unit + 2 * units + unit, _or(values, is_there, 1.0) < _NEAR_ZERO)
 
 
-@triton.jit(do_not_specialize=["units", "tiles", "drawn", "examples", "positions"])
+@triton.jit(
+    do_not_specialize=["units", "tiles", "drawn", "examples", "positions"],
+    do_not_specialize_on_alignment=["mask"],
+)
 def finish(
     tensor: tl.tensor,
     minus: tl.tensor,
+    mask: tl.tensor,
+    under_one: tl.tensor,
     by_tile: tl.tensor,
     units: tl.tensor,
     summary: tl.tensor,
@@ -122,7 +133,9 @@ def finish(
     positions: tl.tensor,
 ) -> None:
     if tl.program_id(0) == 0:
-        _store(summary, 1, (_LARGE, 0, _SAMPLE_SIZE, examples, positions, _PARTS))
+        is_masked: tl.constexpr = 0 if mask is None else 1
+        sample: tl.constexpr = _SAMPLE_SIZE if mask is None else _MASKED_SAMPLE_SIZE
+        _store(summary, 1, (_LARGE, is_masked, sample, examples, positions, _PARTS))
         _add_up(by_tile, tiles, summary + _TOTALS)
         _store(summary + _UNITS, 1, (_PARTS, units))
     else:
@@ -131,7 +144,15 @@ def finish(
         counts = tl.load(_by_unit(by_tile, tiles) + at, at < counted, 0)
         tl.store(out, counts % _CARRY, at < counted)
         tl.store(out + counted, counts - counts % _CARRY, at < counted)
-        values = _values(tensor, minus, tl.load(places + at, at < drawn, 0), at < drawn)
+        own = tl.load(places + at, at < drawn, 0)
+        if mask is None:
+            values = _values(tensor, minus, own, at < drawn)
+        else:  # A place of the sample that is not used is negative.
+            values = tl.where(own < 0, _INF, _values(tensor, minus, own, own >= 0))
+            is_spread = (at >= _MASKED_SAMPLE_SIZE) & (at < drawn)
+            is_kept = tl.load(mask + own // under_one, is_spread, 0) != 0
+            behind = out + _PARTS * counted + examples * positions
+            tl.store(behind, is_kept.to(tl.float32), is_spread)
         tl.store(out + _PARTS * counted, values, at < drawn)
 
 

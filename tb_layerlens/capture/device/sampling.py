@@ -39,10 +39,16 @@ def _values_at(ops: Ops, source: Source, places: Any) -> Any:
 
 def _masked_sample(ops: Ops, source: Source) -> Any:
     """The kept values that are to be binned, and then infinities. NaN would trip `debug_nans`."""
+    places, is_used = masked_places(ops, source)
+    return ops.where(is_used, _values_at(ops, source, places), math.inf)
+
+
+def masked_places(ops: Ops, source: Source) -> tuple[Any, Any]:
+    """Those of a masked tensor's sample, and which of them are used. It reads only the mask."""
     size = math.prod(ops.shape(source.tensor))
     if isinstance(size, int) and size > _MOST_INT32:  # Its kept values cannot be numbered.
         places = sample_indices(size, BIN_ALL_UP_TO)
-        return ops.where(_kept_at(ops, source, places), _values_at(ops, source, places), math.inf)
+        return places, _kept_at(ops, source, places)
     width = _values_per_position(ops, source)
     count = masks.count_true(ops, source.mask) * width
     ranks = ops.arange(BIN_ALL_UP_TO)
@@ -50,8 +56,7 @@ def _masked_sample(ops: Ops, source: Source) -> Any:
     is_used = ranks < ops.where(is_sampled, ops.integers(SAMPLE_SIZE), count)
     sampled = ops.take(_scaled_points(ops, count, SAMPLE_SIZE), ranks % SAMPLE_SIZE)
     ranks = ops.where(is_sampled, sampled, ranks)
-    places = masks.true_places(ops, source.mask, ranks // width) * width + ranks % width
-    return ops.where(is_used, _values_at(ops, source, places), math.inf)
+    return masks.true_places(ops, source.mask, ranks // width) * width + ranks % width, is_used
 
 
 def spread_places(ops: Ops, shape: list[Size]) -> tuple[Size, Size, Any]:
