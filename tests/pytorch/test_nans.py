@@ -5,7 +5,9 @@ import copy
 import gc
 import math
 import weakref
+from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -102,10 +104,18 @@ def test_in_a_later_micro_batch(tmp_path):
 
 
 def test_the_replay_changes_nothing_in_a_loop_that_skips_bad_batches(tmp_path):
+    def keep(module, x):
+        module.total += 1
+        module.seen["calls"] += 1
+        return x * (module.noise.random() + module.total.item() + module.seen["calls"]) / 99
+
     def training(folder):
         torch.manual_seed(0)
         counting = Net(lambda m, x: setattr(m, "calls", m.calls + 1) or x, calls=0)
-        model = nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(0.1), counting, nn.Linear(6, 3))
+        own = {"noise": np.random.default_rng(0), "total": torch.zeros(()), "seen": Counter()}
+        keeping = Net(keep, **own)
+        stack = [nn.BatchNorm1d(6), nn.Dropout(0.1), counting, keeping, nn.Linear(6, 3)]
+        model = nn.Sequential(*stack)
         lens, optimizer = (
             folder and attach(model, folder, every=100),
             torch.optim.Adam(model.parameters()),

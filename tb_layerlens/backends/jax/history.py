@@ -1,5 +1,6 @@
 """What it takes to run recent steps again: the state once, and the batches since."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from tb_layerlens.backends.jax.arrays import copy_of, is_local
 from tb_layerlens.backends.jax.executions import batch_at, count_of
 from tb_layerlens.backends.jax.kernel import vector_of
 from tb_layerlens.backends.keras.dense.history import KeptSteps
+from tb_layerlens.backends.keras.dense.python_state import PythonState
 from tb_layerlens.capture import replay_limits
 from tb_layerlens.capture.device.placement import is_small
 from tb_layerlens.capture.observed import ObservedStep
@@ -31,20 +33,22 @@ class _Restart:
 
 
 class JaxHistory(KeptSteps):
-    """The `History` of a jitted step, whose replay changes nothing of the training's.
+    """The `History` of a model's step. A replay has a state of its own, and undoes all else.
 
     `observe` takes a state and a batch, and whether to log and thoroughly. It gives the new state.
     """
 
     def __init__(
         self,
+        model: Any,
+        is_jitted: bool,
         arrays: Arrays,
         observe: Callable[..., tuple[Any, ObservedStep]],
         done: Callable[[], None],
-        steps_per_execution: int,
     ) -> None:
         super().__init__(arrays)
-        self._observe, self._done, self._steps_per_execution = observe, done, steps_per_execution
+        self._model, self._is_jitted, self._observe, self._done = model, is_jitted, observe, done
+        self._steps_per_execution = getattr(model, "steps_per_execution", 1)
         self._state_bytes, self._is_on_device = 0, False
 
     def give_up(self, obstacle: str) -> None:
@@ -53,7 +57,9 @@ class JaxHistory(KeptSteps):
 
     def restart_later(self) -> Callable[[], bool] | None:
         both = 2 * self._state_bytes
-        if self.obstacle or replay_limits.state_obstacle(both) or not self.may_stay_on_device(both):
+        if self.obstacle or not self._is_jitted or replay_limits.state_obstacle(both):
+            return None
+        if not self.may_stay_on_device(both):
             return None
         self._next = _Restart(len(self.kept), self.steps, self._bytes)
         return self._move_on
@@ -79,6 +85,7 @@ class JaxHistory(KeptSteps):
             if not self.steps and self.has_room_for(size, self._state_bytes):
                 self._is_on_device = self.may_stay_on_device(self._state_bytes)
                 self.checkpoint = self._copies(arrays, self._is_on_device)
+                self.python = None if self._is_jitted else PythonState(self._model)
             elif self.steps:
                 changed = self._set_from_outside(arrays, latest)
         if self.has_room_for(size, self._state_bytes):
@@ -103,7 +110,10 @@ class JaxHistory(KeptSteps):
 
     def replay(self, log_from: int, thoroughly: bool = False) -> Steps:
         arrays = [_placed(*one) for one in self.checkpoint]
-        try:
+        with contextlib.ExitStack() as scope:
+            scope.callback(self._done)
+            if self.python:
+                scope.enter_context(self.python.replaying())
             for index, (data, changed) in enumerate(self._single_steps()):
                 for at, value in changed.items():
                     arrays[at] = _placed(*value)
@@ -111,8 +121,6 @@ class JaxHistory(KeptSteps):
                 state, observed = self._observe(state, data, index >= log_from, thoroughly)
                 arrays = jax.tree.leaves(state)
                 yield observed
-        finally:
-            self._done()
 
     def _single_steps(self) -> Iterator[tuple[Any, dict[int, Any]]]:
         for data, is_stacked, changed in self.kept:

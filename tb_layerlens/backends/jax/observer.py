@@ -22,7 +22,6 @@ from tb_layerlens.capture.device.shortage import (
     TooLargeError,
 )
 from tb_layerlens.capture.observed import ObservedStep
-from tb_layerlens.capture.protocols import NoHistory
 from tb_layerlens.failures import cause_of
 from tb_layerlens.records.sharing import Sharing
 
@@ -42,11 +41,9 @@ class JaxObserver(DenseObserver):
         self.worker, self.workers = everyone.index(jax.process_index()), len(everyone)
         self.sharing = Sharing(is_mirrored=self.workers > 1)
         self._step, self._groups, self._is_jitted = step, groups, is_jitted
-        count = getattr(settings.names.model, "steps_per_execution", 1)
-        self._kept = JaxHistory(self.arrays, self._run_again, self._end_replay, count)
+        model = settings.names.model
+        self._kept = JaxHistory(model, is_jitted, self.arrays, self._run_again, self._end_replay)
         self.history = self._kept
-        if not is_jitted:
-            self.history = NoHistory("the step runs Python code, which cannot be replayed")
         self._own: Step = step
         self._places: dict[int, tuple[int, int]] = {}
         self._state: Any = None
@@ -81,6 +78,7 @@ class JaxObserver(DenseObserver):
         self._own = own
         self._keep(state, data)
         logs, self._latest, self._observed = self._observe(state, data, self._is_logged, False)
+        self._kept.check_python_state()
         return logs, self._latest
 
     def run_several(self, own: Step, own_loop: Step, state: Any, stacked: Any) -> tuple[Any, Any]:
@@ -170,7 +168,7 @@ class JaxObserver(DenseObserver):
             logs, self._state = self._giving_way(self._own, state, data, observed)
             see = lambda: unseen(why, logged)  # noqa: E731
         else:
-            (logs, self._state), see = look.run(state, data, is_twin=False)
+            (logs, self._state), see = look.run(state, data, is_twin=False, is_again=is_again)
         try:
             return logs, self._state, self._complete(observed, see(), data, logs, totals)
         except Exception as error:

@@ -38,7 +38,9 @@ class Look(NamedTuple):
     arrays: Arrays
     is_logged: bool
 
-    def run(self, state: Any, data: Any, is_twin: bool) -> tuple[Any, Callable[[], Seen]]:
+    def run(
+        self, state: Any, data: Any, is_twin: bool, is_again: bool = False
+    ) -> tuple[Any, Callable[[], Seen]]:
         """The step's result, and a function that gives what was seen."""
         arrays = zip(jax.tree.leaves(state), self.variables, strict=False)
         variables = {id(one): variable for one, variable in arrays}
@@ -46,7 +48,7 @@ class Look(NamedTuple):
         targets = [one for one in private.targets() if self.is_logged or one[0] == "scale_loss"]
         if self.is_logged:
             targets += [*OP_TARGETS, *private.probability_targets(), *private.operation_targets()]
-        targets += random_numbers.TARGETS if is_twin else ()
+        targets += random_numbers.TARGETS if is_twin or is_again else ()
         installed = hooks.Installed([*GRADIENT_TARGETS, *REMAT_TARGETS, *targets])
         with installed, hooks.Listening(listener), _holding_tracers():
             result = self.step(state, data)

@@ -11,6 +11,8 @@ from typing import Any
 from tb_layerlens.backends.hooks import Target
 
 _MASKING = "keras.src.backend.common.masking"
+_GLOBAL_STATE, _GLOBAL_SEED = "keras.src.backend.common.global_state", "global_seed_generator"
+_forgotten_seeds: list[Any] = []
 
 
 def callback_base() -> type:
@@ -291,12 +293,20 @@ def seed_keeper(layer: Any) -> Callable[[], None] | None:
 
 
 def state_of(model: Any) -> list[Any]:
-    """Every variable that calling the model and its loss could change."""
+    """The variables that calling the model and its loss could change, but for the global seed."""
     variables = [*model.variables, *_recurrent_state_of(model), *metric_state_of(model)]
-    if not _is_legacy(model):
-        seeds = import_module("keras.src.random.seed_generator")
-        variables.append(seeds.global_seed_generator().state)
     return [value for value in map(backing, variables) if value is not None]
+
+
+def global_seed() -> Any:
+    """The variable of unseeded random ops, once one has run. Making it draws from `random`."""
+    state = sys.modules.get(_GLOBAL_STATE)
+    return state and getattr(state.get_global_attribute(_GLOBAL_SEED), "state", None)
+
+
+def forget_global_seed() -> None:
+    _forgotten_seeds.append(global_seed())  # A `tf.function` may have been traced with it.
+    sys.modules[_GLOBAL_STATE].set_global_attribute(_GLOBAL_SEED, None)
 
 
 def _recurrent_state_of(model: Any) -> list[Any]:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tb_layerlens.backends import hooks
 from tb_layerlens.backends.functions import FunctionCall, mapped
 from tb_layerlens.backends.keras import private as keras_private
+from tb_layerlens.backends.keras.global_seed import undoing_global_seed
 from tb_layerlens.backends.tensorflow import private
 from tb_layerlens.backends.tensorflow.arrays import read
 from tb_layerlens.backends.tensorflow.observer import names_of, recorder_for
@@ -55,6 +56,8 @@ class _LayersUnchanged:
     def __init__(self) -> None:
         self._listener: Any = hooks.listener()
         self._kept: dict[int, tuple[Any, Any]] = {}
+        with hooks.Listening(None):
+            self._undo_seed = undoing_global_seed()
 
     def __getattr__(self, hook: str) -> Any:
         return getattr(self._listener, hook)
@@ -73,3 +76,4 @@ class _LayersUnchanged:
         with hooks.Listening(None):
             for variable, value in self._kept.values():
                 variable.assign(value)
+            self._undo_seed()

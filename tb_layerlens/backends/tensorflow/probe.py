@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tb_layerlens.backends.keras import private as keras_private
 from tb_layerlens.backends.keras import probing
+from tb_layerlens.backends.keras.global_seed import undoing_global_seed
 from tb_layerlens.backends.keras.tree import layers_within, own_variables
 from tb_layerlens.backends.tensorflow import private
 from tb_layerlens.backends.tensorflow.arrays import read
@@ -61,9 +62,11 @@ def target_of(outputs: Any, target: Target | None) -> Any:
 
 def _without_changes(model: Any, work: Any) -> Any:
     kept = {id(variable): (variable, read(variable)) for variable in keras_private.state_of(model)}
+    undo_seed = undoing_global_seed()
     try:
         return work()
     finally:
+        undo_seed()
         for variable in keras_private.metric_state_of(model):
             if id(variable) not in kept:  # The loss makes its metrics when it is first used.
                 variable.assign(tf.zeros_like(variable))

@@ -1,12 +1,14 @@
 """What it takes to run recent steps again: the variables once, and the batches since."""
 
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from tb_layerlens.backends.keras import facts, private
+from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.dense.history import KeptSteps
+from tb_layerlens.backends.keras.dense.python_state import PythonState
+from tb_layerlens.backends.keras.global_seed import undoing_global_seed
 from tb_layerlens.backends.keras.sightings import labelled
 from tb_layerlens.backends.keras.tree import layers_within, own_variables
 from tb_layerlens.backends.torch.state import (
@@ -15,11 +17,11 @@ from tb_layerlens.backends.torch.state import (
     random_state_kept,
     restore,
     set_random_state,
+    undoing,
 )
 from tb_layerlens.capture import replay_limits
 from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.protocols import Arrays, Steps
-from tb_layerlens.records.facts import LayerRole
 
 OTHER_OPTIMIZER = "the step does not train with the model's own optimizer alone"
 
@@ -39,8 +41,6 @@ class TorchHistory(KeptSteps):
         self._tensors: list[Any] = []
         self._small: list[Any] = []
         self._settings: list[Any] = []
-        self._own_code: list[Any] = []
-        self._python_state: object = None
         self._state_bytes = 0
         self.was_set_from_outside = True
 
@@ -65,15 +65,16 @@ class TorchHistory(KeptSteps):
         """Call it after the first step that is kept."""
         if list(optimizers) != [self._model.optimizer]:
             self.forbid(OTHER_OPTIMIZER)
-        elif _python_state(self._own_code) != self._python_state:
-            self.forbid("the step changes Python state, which a replay would change twice")
+        else:
+            self.check_python_state()
 
     def replay(self, log_from: int, thoroughly: bool = False) -> Steps:
+        assert self.python
         now = copies(self._tensors, "cpu")
         gradients = [(one, one.grad) for one in self._tensors if one.is_leaf]
         try:
-            restore(self.checkpoint)
-            with random_state_kept():
+            with random_state_kept(), self.python.replaying(undoing):
+                restore(self.checkpoint)
                 for index, (data, changed, then) in enumerate(self.kept):
                     restore(changed)
                     set_random_state(then)
@@ -88,15 +89,14 @@ class TorchHistory(KeptSteps):
     def _begin(self, batch_size: int) -> None:
         model, optimizer = self._model, self._model.optimizer
         variables = [*private.state_of(model), *getattr(optimizer, "variables", ())]
+        variables += [] if (seed := private.global_seed()) is None else [seed]
         tensors = [*map(private.value_of, variables), *model.buffers()]
         self._tensors = list({id(one): one for one in tensors}.values())
         small = replay_limits.small_state([one.nbytes for one in self._tensors])
         self._small = [self._tensors[at] for at in small]
         rate = private.learning_rate(optimizer)
         self._settings = [private.value_of(rate)] if private.is_variable(rate) else []
-        custom = (one for one in layers_within(model) if facts.role_of(one) is LayerRole.CUSTOM)
-        self._own_code = [model, *custom]
-        self._python_state = _python_state(self._own_code)
+        self.python = PythonState(model)
         self._state_bytes = sum(one.nbytes for one in self._tensors)
         if self.has_room_for(batch_size, self._state_bytes):
             stays = self.may_stay_on_device(self._state_bytes)
@@ -114,19 +114,12 @@ def undoing_passes(model: Any) -> Callable[[], None]:
     others = (one for one in private.state_of(model) if id(one) not in weights)
     tensors = [*map(private.value_of, others), *model.buffers()]
     values, generators = copies(tensors), random_state()
+    undo_seed = undoing_global_seed()
 
     def undo() -> None:
         restore(values)
+        undo_seed()
         set_random_state(generators)
         model.zero_grad()
 
     return undo
-
-
-def _python_state(layers: Sequence[Any]) -> list[object]:
-    """The numbers that the layers' public attributes hold, and the sizes of their collections."""
-    named = (pair for layer in layers for pair in vars(layer).items())
-    # A wrapped module's mode is set anew by each call.
-    values = (v for name, v in named if not name.startswith("_") and name != "training")
-    plain = (v for v in values if isinstance(v, int | float | list | dict | set))
-    return [len(one) if isinstance(one, Sized) else one for one in plain]

@@ -1,11 +1,14 @@
 """The saving and restoring of what a pass changes: tensors in place, and random generators."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from tb_layerlens.backends.attributes import MOST_COPIED_BYTES, Undo
+from tb_layerlens.backends.torch import private
 from tb_layerlens.backends.torch.arrays import accelerator
 
 Values = list[tuple[Any, Any]]
@@ -19,6 +22,23 @@ def restore(values: Values) -> None:
     """Autograd does not count this as a change, so a graph that the user kept stays usable."""
     for tensor, value in values:
         tensor.data.copy_(value)
+
+
+def undoing(value: Any) -> Undo | None:
+    """For an attribute that is a generator, or a tensor that a pass may change in place."""
+    if isinstance(value, torch.Generator):
+        return functools.partial(value.set_state, value.get_state())
+    if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_nested:
+        return None
+    if value.is_inference() or value.nbytes > MOST_COPIED_BYTES or not private.has_storage(value):
+        return None
+    version, before = private.version_of(value), copies([value])
+
+    def undo() -> None:
+        if private.version_of(value) != version and value.shape == before[0][1].shape:
+            restore(before)
+
+    return undo
 
 
 def random_state() -> list[Any]:

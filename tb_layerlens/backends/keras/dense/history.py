@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tb_layerlens.backends.keras.dense.python_state import PythonState
 from tb_layerlens.capture import replay_limits
 from tb_layerlens.capture.protocols import Arrays
 
@@ -13,7 +14,8 @@ class KeptSteps:
 
     @property
     def is_full(self) -> bool:
-        return replay_limits.is_full(self._bytes, self._next_bytes)
+        has_new_seed = bool(self.python and self.python.has_new_seed)
+        return has_new_seed or replay_limits.is_full(self._bytes, self._next_bytes)
 
     def restart(self) -> None:
         self.give_up(self._lasting_obstacle)
@@ -27,6 +29,13 @@ class KeptSteps:
         self.obstacle, self.steps, self._bytes, self._next_bytes = obstacle, 0, 0, 0
         self.checkpoint: Any = []
         self.kept: list[Any] = []
+        self.python: PythonState | None = None
+        """Of the checkpoint, unless the step is compiled."""
+
+    def check_python_state(self) -> None:
+        """Call it after a step."""
+        if self.steps == 1 and self.python and self.python.has_changed:
+            self.forbid("the step changes Python state, so a replay would come out otherwise")
 
     def keep(self, step: Any, size: int, state_size: int) -> None:
         """`size` is the batch's, and `state_size` that of any variables kept with it."""

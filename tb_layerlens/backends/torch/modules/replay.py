@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tb_layerlens.backends.attributes import attributes_kept
 from tb_layerlens.backends.torch import private, state
 from tb_layerlens.backends.torch.modules import interception
 from tb_layerlens.backends.torch.modules.listener import ModuleListener
@@ -103,14 +104,12 @@ def undone(tree: ModuleTree, listener: ModuleListener) -> Iterator[None]:
     """A scope for uncompiled passes that only `listener` hears of, and whose effects are undone."""
     modules = [node.module for node in tree.nodes.values()]
     stores: list[Any] = [store for one in modules for store in (vars(one), private.buffers(one))]
-    attributes = [dict(store) for store in stores]
-    values = [one for store in attributes for one in store.values()]
-    lists = [(one, list(one)) for one in values if type(one) is list]
-    generators = [(one, one.get_state()) for one in values if isinstance(one, torch.Generator)]
     buffers = state.copies(one for module in modules for one in module.buffers(recurse=False))
     python_random, numpy_random = random.getstate(), np.random.get_state()
     try:
         with (
+            attributes_kept(stores, state.undoing),
+            contextlib.closing(listener),
             state.random_state_kept(),
             interception.alone(_Hearing(tree, listener)),
             torch.compiler.set_stance("force_eager"),
@@ -119,14 +118,6 @@ def undone(tree: ModuleTree, listener: ModuleListener) -> Iterator[None]:
         ):
             yield
     finally:
-        listener.close()
-        for store, earlier in zip(stores, attributes, strict=True):
-            store.clear()
-            store.update(earlier)
-        for one, items in lists:
-            one[:] = items
-        for one, earlier_state in generators:
-            one.set_state(earlier_state)
         state.restore(buffers)
         random.setstate(python_random)
         np.random.set_state(numpy_random)
