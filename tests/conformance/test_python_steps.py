@@ -9,7 +9,15 @@ from keras import layers, ops
 
 import tb_layerlens as ll
 from tests.conformance.autodiff import BACKEND
-from tests.conformance.oracle import BATCH, Case, as_numpy, assert_same_weights, lens, normal
+from tests.conformance.oracle import (
+    BATCH,
+    ROUNDING,
+    Case,
+    as_numpy,
+    assert_same_weights,
+    lens,
+    normal,
+)
 
 SPIKE = 24
 with_python = pytest.mark.skipif(BACKEND == "tensorflow", reason="It replays only graphs.")
@@ -96,6 +104,37 @@ def test_what_a_layer_keeps_in_python(tmp_path, habit):
     logged = case.train(lens(tmp_path, every=100))
     assert_same_weights(logged.get_weights(), case.train().get_weights())
     assert (SPIKE in ll.read(tmp_path).steps) == (habit == "none")
+
+
+@with_python
+def test_numbers_that_a_callback_sets(tmp_path):
+    class Annealed(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.beta = 0
+
+        def call(self, x):
+            return x * self.beta
+
+    class Annealing(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            annealed, dropout, _ = self.model.layers
+            annealed.beta += 0.03
+            dropout.rate += 0.01
+            self.model.optimizer.momentum -= 0.02
+
+    def make():
+        return keras.Sequential(
+            [keras.Input((4,)), Annealed(), layers.Dropout(0.1), layers.Dense(2)]
+        )
+
+    case = spiked(make)
+    case.optimizer = lambda: keras.optimizers.SGD(momentum=0.9)
+    logged = case.train(lens(tmp_path, every=100), Annealing())
+    assert_same_weights(logged.get_weights(), case.train(Annealing()).get_weights(), ROUNDING)
+    replayed = ll.read(tmp_path).stats("annealed", "activation", SPIKE)
+    batch = case.x[SPIKE * BATCH :][:BATCH]
+    assert replayed.std == pytest.approx(batch.std() * 0.03 * (SPIKE + 1), 1e-5)
 
 
 @with_python

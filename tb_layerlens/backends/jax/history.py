@@ -112,9 +112,11 @@ class JaxHistory(KeptSteps):
         arrays = [_placed(*one) for one in self.checkpoint]
         with contextlib.ExitStack() as scope:
             scope.callback(self._done)
-            if self.python:
-                scope.enter_context(self.python.replaying())
+            if python := self.python:
+                scope.enter_context(python.replaying())
             for index, (data, changed) in enumerate(self._single_steps()):
+                if python:
+                    python.go_to_step(index)
                 for at, value in changed.items():
                     arrays[at] = _placed(*value)
                 state = jax.tree.unflatten(self._tree, arrays)

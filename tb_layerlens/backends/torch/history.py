@@ -69,14 +69,16 @@ class TorchHistory(KeptSteps):
             self.check_python_state()
 
     def replay(self, log_from: int, thoroughly: bool = False) -> Steps:
-        assert self.python
+        python = self.python
+        assert python
         now = copies(self._tensors, "cpu")
         gradients = [(one, one.grad) for one in self._tensors if one.is_leaf]
         try:
-            with random_state_kept(), self.python.replaying(undoing):
+            with random_state_kept(), python.replaying(undoing):
                 restore(self.checkpoint)
                 for index, (data, changed, then) in enumerate(self.kept):
                     restore(changed)
+                    python.go_to_step(index)
                     set_random_state(then)
                     for tensor, _ in gradients:
                         tensor.grad = None

@@ -35,11 +35,13 @@ class KeptSteps:
     def check_python_state(self) -> None:
         """Call it after a step."""
         if self.steps == 1 and self.python and self.python.has_changed:
-            self.forbid("the step changes Python state, so a replay would come out otherwise")
+            self.forbid("the step changes Python state, which a replay might change twice")
 
     def keep(self, step: Any, size: int, state_size: int) -> None:
         """`size` is the batch's, and `state_size` that of any variables kept with it."""
         self.kept.append(step)
+        if self.python:
+            self.python.add_step()
         self._has_seen_a_step = True
         self.steps, self._bytes = self.steps + 1, self._bytes + size + state_size
         self._next_bytes = size

@@ -1,7 +1,8 @@
-"""What a step may change beside the variables, if its Python code runs each time."""
+"""What a step reads and may change beside the variables, if its Python code runs each time."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sized
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tb_layerlens.backends.attributes import Undo, attributes_kept
@@ -10,15 +11,26 @@ from tb_layerlens.backends.keras.global_seed import undoing_global_seed
 from tb_layerlens.backends.keras.tree import layers_within
 from tb_layerlens.records.facts import LayerRole
 
+# A wrapped module's mode is set anew by each call, and a callback may ask to stop at any time.
+_NO_SETTINGS = ("training", "stop_training")
+
 
 class PythonState:
-    """As it is before the first step that a replay would run."""
+    """From the first step that a replay would run."""
 
     def __init__(self, model: Any) -> None:
-        custom = (one for one in layers_within(model) if facts.role_of(one) is LayerRole.CUSTOM)
+        layers = list(layers_within(model))
+        custom = (one for one in layers if facts.role_of(one) is LayerRole.CUSTOM)
         self._own_code = [model, *custom]
-        self._numbers = self._numbers_now()
+        self._first = self._state_of_own_code()
         self._seed, self._rewind_seed = private.global_seed(), undoing_global_seed()
+        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        owners = layers if optimizer is None else [*layers, optimizer]
+        self._places = [
+            (vars(one), name) for one in owners for name, _ in _public(one, int | float)
+        ]
+        self._settings: list[list[Any]] = []
+        """For each step, the numbers in those places, which callbacks may set."""
 
     @property
     def has_new_seed(self) -> bool:
@@ -27,26 +39,45 @@ class PythonState:
 
     @property
     def has_changed(self) -> bool:
-        """Then a replay would start from other numbers than the step did."""
-        return self._numbers_now() != self._numbers
+        """Such code is likely to have effects that cannot be undone."""
+        return self._state_of_own_code() != self._first
+
+    def add_step(self) -> None:
+        now = self._settings_now()
+        is_same = self._settings and all(map(operator.is_, now, self._settings[-1]))
+        self._settings.append(self._settings[-1] if is_same else now)
+
+    def go_to_step(self, index: int) -> None:
+        """Only while `replaying`."""
+        self._set(self._settings[index])
 
     @contextlib.contextmanager
     def replaying(
         self, undoing_own: Callable[[Any], Undo | None] = lambda _: None
     ) -> Iterator[None]:
-        undo_seed = undoing_global_seed()
-        try:
+        with contextlib.ExitStack() as scope:
+            scope.callback(undoing_global_seed())
+            scope.callback(self._set, self._settings_now())
+            scope.enter_context(attributes_kept(map(vars, self._own_code), undoing_own))
             if not self.has_new_seed:
                 self._rewind_seed()
-            with attributes_kept(map(vars, self._own_code), undoing_own):
-                yield
-        finally:
-            undo_seed()
+            yield
 
-    def _numbers_now(self) -> list[object]:
-        """Those that the layers' public attributes hold, and the sizes of their collections."""
-        named = (pair for layer in self._own_code for pair in vars(layer).items())
-        # A wrapped module's mode is set anew by each call.
-        values = (v for name, v in named if not name.startswith("_") and name != "training")
-        plain = (v for v in values if isinstance(v, int | float | list | dict | set))
-        return [len(one) if isinstance(one, Sized) else one for one in plain]
+    def _settings_now(self) -> list[Any]:
+        return [store.get(name) for store, name in self._places]
+
+    def _set(self, settings: list[Any]) -> None:
+        for (store, name), value in zip(self._places, settings, strict=True):
+            if name in store:
+                store[name] = value
+
+    def _state_of_own_code(self) -> list[object]:
+        """The numbers that its public attributes hold, and the sizes of their collections."""
+        kinds = int, float, list, dict, set
+        values = (value for layer in self._own_code for _, value in _public(layer, kinds))
+        return [one if isinstance(one, int | float) else len(one) for one in values]
+
+
+def _public(owner: Any, kinds: Any) -> list[tuple[str, Any]]:
+    found = (pair for pair in vars(owner).items() if isinstance(pair[1], kinds))
+    return [(name, one) for name, one in found if name[:1] != "_" and name not in _NO_SETTINGS]
