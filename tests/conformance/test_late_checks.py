@@ -88,7 +88,7 @@ def test_a_copy_on_the_device_gives_back_large_and_small_variables_of_any_type()
     types = ("float32", "bfloat16", "int32", "bool")
     values = [(normal(*shape) * 9).astype(dtype) for shape in shapes for dtype in types]
     arrays = list(map(keras.ops.array, values))
-    kept = history.JaxHistory(ARRAYS(None), None, None, 1)._copies(arrays, on_device=True)
+    kept = history.JaxHistory(None, True, ARRAYS(None), None, None)._copies(arrays, on_device=True)
     for array in arrays:  # As the next step does.
         array.delete()
     for value, copy in zip(values, kept, strict=True):
