@@ -88,6 +88,16 @@ def test_a_rate_that_wipes_out_the_features_is_the_one_cause(base, tune, capsys)
     assert capsys.readouterr().out.count("Lower the learning rate") == 1
 
 
+def test_a_new_heads_large_steps_do_not_hide_the_harm_to_the_base(base, tmp_path):
+    model = Classifier(base)
+    groups = [{"params": base.parameters()}, {"params": model.head.parameters(), "lr": 0.5}]
+    Trainer(str(tmp_path), 0).fit(TASK, model, torch.optim.Adam(groups, 0.03), steps=80)
+    found = ll.diagnose(tmp_path)
+    assert gist(found) == [("warning", "update_too_large")]
+    assert found[0].layer.startswith("base/")
+    assert "Start again from the trained weights" in found[0].advice
+
+
 def test_a_trained_head_shows_the_harm_in_its_loss(trained, tune):
     skill, found = tune(copy.deepcopy(trained), rate=0.015)
     assert skill < 0.5

@@ -71,8 +71,10 @@ def _undoes_training(
     has_adapters = _share_of_model(evidence, largest(ratios) > 0) < _ADAPTERS_SHARE
     level = _OF_ADAPTERS if has_adapters else _OF_TRAINED
     fast = where(paces >= level * evidence.limits.large_update)
-    rules = [one.rule for one in faults(found)]
-    if not fast or rules[:1] == [RULE] or not _OF_THE_SET_UP.isdisjoint(rules):
+    known, came_trained = faults(found), evidence.first_weights.came_trained
+    # A new head's large steps do not explain what became of the base.
+    is_told = any(one.rule == RULE and came_trained(one.layer or "") for one in known[:1])
+    if not fast or is_told or any(one.rule in _OF_THE_SET_UP for one in known):
         return None
     if not (lost := forgetting(evidence, learning)):
         return None
