@@ -129,6 +129,7 @@ def logged_step(logs):
         x, y = np.ones((32, 34, 34, 8), "f"), np.ones((32, 64), "f")
         model.fit(x, y, verbose=0, callbacks=[ll.LayerLens(logs, strict=True)])
     (program,) = programs
+    assert "cudnn" in program or jax.__version_info__ >= (0, 12)
     assert "kind=kInput" in program  # Only a GPU's program has such fusions.
     # Forward and backward. Newer versions of XLA leave the choice of cuDNN to a fusion.
     assert len(re.findall(r'target="__cudnn\$conv| convolution\(', program)) == 2
