@@ -133,7 +133,7 @@ class Fitting:
         fit.recorder.unseen = _SEEN_BY_ANOTHER if self._inner else None
         fit.begin(options)
         self._fit = fit
-        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        optimizer = private.inner_optimizer(model.optimizer)
         name = None if optimizer is None else type(optimizer).__name__
         about = replace(self._about or Start(()), optimizer=name)
         self.session: Session = Session(

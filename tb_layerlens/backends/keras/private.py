@@ -212,9 +212,14 @@ def logits_of(tensor: Any) -> Any:
     return getattr(tensor, "_keras_logits", None)
 
 
+def inner_optimizer(optimizer: Any) -> Any:
+    """The one within a loss scaler, or else itself."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def batches_seen(optimizer: Any) -> Any:
     """The variable that counts calls of the optimizer; `iterations` is divided by accumulation."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = inner_optimizer(optimizer)
     return backing(getattr(optimizer, "_iterations", None))
 
 
@@ -265,20 +270,20 @@ def optimizer_facts(optimizers: Sequence[Any]) -> tuple[int, tuple[str, float] |
 
 
 def _clipping(optimizer: Any) -> tuple[str, float] | None:
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = inner_optimizer(optimizer)
     names = {"norm": "clipnorm", "global_norm": "global_clipnorm", "value": "clipvalue"}
     limits = ((kind, getattr(optimizer, name, None)) for kind, name in names.items())
     return next(((k, float(v)) for k, v in limits if isinstance(v, int | float) and v > 0), None)
 
 
 def _accumulates(optimizer: Any) -> int:
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = inner_optimizer(optimizer)
     return int(getattr(optimizer, "gradient_accumulation_steps", None) or 0)
 
 
 def learning_rate(optimizer: Any) -> Any:
     """Its variable, or its schedule. The public property of tf-keras assigns as it reads."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = inner_optimizer(optimizer)
     if hasattr(optimizer, "_inner_optimizers"):  # A MultiOptimizer's own rate is a dummy.
         return None
     return backing(getattr(optimizer, "_learning_rate", None))

@@ -91,6 +91,7 @@ class TorchHistory(KeptSteps):
     def _begin(self, batch_size: int) -> None:
         model, optimizer = self._model, self._model.optimizer
         variables = [*private.state_of(model), *getattr(optimizer, "variables", ())]
+        # Validation may draw from it too, so it is kept anew after an epoch.
         variables += [] if (seed := private.global_seed()) is None else [seed]
         tensors = [*map(private.value_of, variables), *model.buffers()]
         self._tensors = list({id(one): one for one in tensors}.values())

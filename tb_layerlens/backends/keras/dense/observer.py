@@ -230,7 +230,7 @@ class DenseObserver(ABC):
             if private.is_variable(rate):
                 return self.value_of(rate)
             if logged and hasattr(rate, "get_config"):
-                inner = getattr(optimizer, "inner_optimizer", optimizer)
+                inner = private.inner_optimizer(optimizer)
                 applied = self.value_of(private.batches_seen(inner))
                 now = rate(applied // (inner.gradient_accumulation_steps or 1))
                 return private.keras_ops().convert_to_tensor(now)

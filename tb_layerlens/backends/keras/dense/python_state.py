@@ -1,7 +1,6 @@
 """What a step reads and may change beside the variables, if its Python code runs each time."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,7 +23,7 @@ class PythonState:
         self._own_code = [model, *custom]
         self._first = self._state_of_own_code()
         self._seed, self._rewind_seed = private.global_seed(), undoing_global_seed()
-        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        optimizer = private.inner_optimizer(model.optimizer)
         owners = layers if optimizer is None else [*layers, optimizer]
         self._places = [
             (vars(one), name) for one in owners for name, _ in _public(one, int | float)
@@ -43,9 +42,7 @@ class PythonState:
         return self._state_of_own_code() != self._first
 
     def add_step(self) -> None:
-        now = self._settings_now()
-        is_same = self._settings and all(map(operator.is_, now, self._settings[-1]))
-        self._settings.append(self._settings[-1] if is_same else now)
+        self._settings.append(self._settings_now())
 
     def go_to_step(self, index: int) -> None:
         """Only while `replaying`."""
