@@ -284,3 +284,13 @@ def check_weight_gradients(log_dir, make, **options):
         assert_stats(run, name, "weight_gradient", 2, gradient)
     assert sorted(run.names("weight_gradient")) == sorted(wanted.at_weights) != []
     return run, wanted.loss
+
+
+SPIKE = 24
+
+
+def spiked(make, shape=(4,), **options):
+    """An epoch with a batch of wild targets. `shape` is an example's."""
+    x, y = normal(34 * BATCH, *shape), normal(34 * BATCH, 2, seed=1) * 0.1
+    y[SPIKE * BATCH] = 90
+    return Case(make, x=x, y=y, fit={"epochs": 1}, **options)

@@ -14,6 +14,7 @@ from tests.conformance.oracle import (
     BATCH,
     MODES,
     ROUNDING,
+    SPIKE,
     Case,
     WeightHistory,
     X,
@@ -27,6 +28,7 @@ from tests.conformance.oracle import (
     lens,
     mode,
     normal,
+    spiked,
 )
 from tests.conformance.test_graph import paths
 
@@ -224,61 +226,19 @@ def test_a_spike_gets_its_steps_logged(tmp_path, eager):
         case.check_step(run, 55, plain, *history.weights[55:57])
 
 
-def spiked(make, x):
-    y = normal(len(x), 2, seed=1) * 0.1
-    y[35 * BATCH] = 90
-    return Case(make, x=x, y=y, fit={"epochs": 1})
-
-
 def test_the_replay_of_a_spike_leaves_a_stateful_layer_its_state(tmp_path):
     def make():
         shape = keras.Input((2, 4), batch_size=BATCH)
         return keras.Sequential([shape, layers.SimpleRNN(2, stateful=True, name="rnn")])
 
-    case = spiked(make, normal(45 * BATCH, 2, 4))
+    case = spiked(make, (2, 4))
     logged = case.train(lens(tmp_path, every=100))
     assert_same_weights(logged.get_weights(), case.train().get_weights(), ROUNDING)
-    assert 35 in ll.read(tmp_path).steps
+    assert SPIKE in ll.read(tmp_path).steps
     (state,) = logged.get_layer("rnn").states
     before = as_numpy(state)
     ll.probe(logged, case.x[:BATCH])
     np.testing.assert_array_equal(as_numpy(state), before)
-
-
-@pytest.mark.skipif(BACKEND != "torch", reason="It is about PyTorch's own parts.")
-def test_a_step_with_one_of_pytorchs_optimizers_is_not_replayed(tmp_path):
-    import torch
-
-    class Own(keras.Sequential):
-        def train_step(self, data):
-            self.adam.zero_grad()
-            self.compute_loss(*data, self(data[0])).backward()
-            self.adam.step()
-            return {}
-
-    def make():
-        model = Own([keras.Input((4,)), layers.Dense(2)])
-        model.adam = torch.optim.Adam(model.parameters())
-        return model
-
-    case = spiked(make, normal(45 * BATCH, 4))
-    logged = case.train(lens(tmp_path, every=100))
-    assert_same_weights(logged.get_weights(), case.train().get_weights())
-    assert ll.read(tmp_path).steps == [0, *range(37, 44)]  # The loss is read one step late.
-
-
-@pytest.mark.skipif(BACKEND != "torch", reason="It is about PyTorch's own parts.")
-def test_a_step_with_one_of_pytorchs_modules_is_replayed(tmp_path):
-    import torch
-
-    def make():
-        module = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.BatchNorm1d(2))
-        return keras.Sequential([keras.Input((4,)), layers.TorchModuleWrapper(module)])
-
-    case = spiked(make, normal(45 * BATCH, 4))
-    logged = case.train(lens(tmp_path, every=100))
-    assert_same_weights(logged.get_weights(), case.train().get_weights())
-    assert 35 in ll.read(tmp_path).steps
 
 
 @pytest.mark.parametrize("stop_on", [None, "error"])

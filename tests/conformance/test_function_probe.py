@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tb_layerlens as ll
-from tests.conformance.oracle import assert_stats, normal
+from tests.conformance.oracle import as_numpy, assert_stats, normal
 
 
 def only_on(backend):
@@ -57,10 +57,7 @@ def test_variables_without_a_scope_belong_to_the_tap_that_uses_them(tmp_path, is
         assert_stats(run, name, "weight_gradient", 0, np.asarray(one))
 
 
-@only_on("tensorflow")
 def test_a_function_of_keras_layers_leaves_them_as_they_were():
-    import keras
-
     norm, drop = (
         keras.layers.BatchNormalization(name="norm"),
         keras.layers.Dropout(0.5, name="drop"),
@@ -69,9 +66,25 @@ def test_a_function_of_keras_layers_leaves_them_as_they_were():
     before = [one.numpy() for one in (*norm.variables, *drop.variables)]
     seen = ll.probe(lambda x: drop(norm(x, training=True), training=True) ** 2, X)
     np.testing.assert_equal([one.numpy() for one in (*norm.variables, *drop.variables)], before)
-    dropped = np.asarray(drop(norm(X, training=True), training=True))
-    np.testing.assert_array_equal(seen.activations["drop"], dropped)
-    np.testing.assert_allclose(seen.weight_gradients["norm/beta"], 4 * dropped.sum(0), 1e-5)
+    dropped = as_numpy(drop(norm(X, training=True), training=True)).astype(np.float32)
+    np.testing.assert_allclose(seen.outputs, dropped**2, 1e-5)
+    if keras.backend.backend() == "tensorflow":
+        np.testing.assert_array_equal(seen.activations["drop"], dropped)
+        np.testing.assert_allclose(seen.weight_gradients["norm/beta"], 4 * dropped.sum(0), 1e-5)
+
+
+def test_layers_that_a_function_builds_are_left_as_built():
+    model = keras.Sequential([keras.layers.Dense(3), keras.layers.BatchNormalization()])
+    seen = ll.probe(lambda x: model(x, training=True) ** 3, X)
+    assert model.layers[1].moving_mean.numpy().tolist() == [0, 0, 0]
+    np.testing.assert_allclose(seen.outputs, as_numpy(model(X, training=True)) ** 3, 1e-5)
+
+
+def test_a_function_draws_new_noise_from_numpy_each_time():
+    def noisy(x):
+        return keras.ops.square(x + np.random.random())
+
+    assert ll.probe(noisy, 1.0).target != ll.probe(noisy, 1.0).target
 
 
 @only_on("torch")

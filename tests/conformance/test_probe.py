@@ -8,6 +8,7 @@ from keras import layers, ops
 import tb_layerlens as ll
 from tests.conformance.autodiff import Seen, differentiate
 from tests.conformance.oracle import (
+    BATCH,
     Case,
     Handwritten,
     as_numpy,
@@ -227,3 +228,26 @@ def test_comparing_a_live_model_with_its_file(tmp_path):
     assert changes.counts == {"changed": 4}
     moved = np.abs(model.get_weights()[0] - before[0]).max()
     assert changes["hidden/kernel"].difference.largest == pytest.approx(moved)
+
+
+@pytest.mark.parametrize("is_probe", [False, True])
+def test_a_callback_may_probe_and_compare_amid_an_epoch(is_probe):
+    """On JAX the variables are empty then, until a callback asks Keras for its model."""
+    case, steps = Case(), []
+    model, first = case.model(), case.model()
+
+    def look(batch, logs):
+        if is_probe:
+            seen = ll.probe(model, case.x, case.y, training=True)
+            np.testing.assert_allclose(seen.outputs, as_numpy(model(case.x)), 1e-5)
+        else:
+            found = ll.compare(first, model)["hidden/kernel"].difference.largest
+            assert found == pytest.approx(
+                abs(model.get_weights()[0] - first.get_weights()[0]).max()
+            )
+        steps.append(batch)
+
+    looking = keras.callbacks.LambdaCallback(on_train_batch_end=look)
+    model.fit(case.x, case.y, BATCH, epochs=2, shuffle=False, verbose=0, callbacks=[looking])
+    assert_same_weights(model.get_weights(), case.train().get_weights())
+    assert steps[:2] == [0, 1]

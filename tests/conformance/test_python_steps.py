@@ -12,22 +12,21 @@ from tests.conformance.autodiff import BACKEND
 from tests.conformance.oracle import (
     BATCH,
     ROUNDING,
+    SPIKE,
     Case,
     as_numpy,
     assert_same_weights,
+    fresh,
     lens,
     normal,
+    spiked,
 )
 
-SPIKE = 24
 with_python = pytest.mark.skipif(BACKEND == "tensorflow", reason="It replays only graphs.")
 
 
-def spiked(make):
-    x, y = normal(30 * BATCH, 4), normal(30 * BATCH, 2, seed=1) * 0.1
-    y[SPIKE * BATCH] = 90
-    options = {"compile": {"jit_compile": False}, "fit": {"epochs": 1}}
-    return Case(make, x=x, y=y, optimizer=keras.optimizers.SGD, **options)
+def unjitted(make):
+    return spiked(make, optimizer=keras.optimizers.SGD, compile={"jit_compile": False})
 
 
 @pytest.mark.slow
@@ -84,9 +83,7 @@ HABITS = {
 }
 
 
-@with_python
-@pytest.mark.parametrize("habit", HABITS)
-def test_what_a_layer_keeps_in_python(tmp_path, habit):
+def keeping(habit):
     class Keeping(layers.Layer):
         def __init__(self):
             super().__init__()
@@ -97,13 +94,29 @@ def test_what_a_layer_keeps_in_python(tmp_path, habit):
         def call(self, x, training=False):
             return x + HABITS[habit](self) / 30 if training else x
 
-    def make():
-        return keras.Sequential([keras.Input((4,)), Keeping(), layers.Dense(2)])
+    return keras.Sequential([keras.Input((4,)), Keeping(), layers.Dense(2)])
 
-    case = spiked(make)
+
+@with_python
+@pytest.mark.parametrize("habit", HABITS)
+def test_what_a_layer_keeps_in_python(tmp_path, habit):
+    case = unjitted(lambda: keeping(habit))
     logged = case.train(lens(tmp_path, every=100))
     assert_same_weights(logged.get_weights(), case.train().get_weights())
     assert (SPIKE in ll.read(tmp_path).steps) == (habit == "none")
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_probe_leaves_what_a_layer_keeps_in_python(habit):
+    x, outputs = normal(3, 4), []
+    for is_probed in (False, True):
+        model = fresh(lambda: keeping(habit))
+        if is_probed:
+            ll.probe(model, x, training=True)
+        if is_probed and habit != "global generators":
+            ll.probe(lambda x, model=model: model(x, training=True), x)
+        outputs.append(as_numpy(model(x, training=True)))
+    np.testing.assert_array_equal(*outputs)
 
 
 @with_python
@@ -128,7 +141,7 @@ def test_numbers_that_a_callback_sets(tmp_path):
             [keras.Input((4,)), Annealed(), layers.Dropout(0.1), layers.Dense(2)]
         )
 
-    case = spiked(make)
+    case = unjitted(make)
     case.optimizer = lambda: keras.optimizers.SGD(momentum=0.9)
     logged = case.train(lens(tmp_path, every=100), Annealing())
     assert_same_weights(logged.get_weights(), case.train(Annealing()).get_weights(), ROUNDING)
@@ -144,7 +157,7 @@ def test_a_step_that_draws_from_keras_global_seed(tmp_path):
             *state, (x, y) = arguments
             return super().train_step(*state, (x + keras.random.normal(x.shape), y))
 
-    case = spiked(lambda: Noisy([keras.Input((4,)), layers.Dense(2)]))
+    case = unjitted(lambda: Noisy([keras.Input((4,)), layers.Dense(2)]))
     logged = case.train(lens(tmp_path, every=100))
     assert_same_weights(logged.get_weights(), case.train().get_weights())
     assert SPIKE in ll.read(tmp_path).steps
@@ -163,7 +176,7 @@ def test_a_count_in_a_public_attribute_rules_out_a_replay(tmp_path):
     def make():
         return keras.Sequential([keras.Input((4,)), Counting(), layers.Dense(2)])
 
-    calls, case = [], spiked(make)
+    calls, case = [], unjitted(make)
     case.x = np.where(case.y[:, :1] == 90, -1, abs(case.x) + 1)
     assert case.train(lens(tmp_path, every=100)).layers[0].calls == len(calls)
     assert "changes Python state" in ll.diagnose(tmp_path)[0].message

@@ -55,3 +55,12 @@ def test_arguments_taps_and_a_lens_that_hears_nothing(tmp_path):
 def test_labels_are_refused_with_the_way_out():
     with pytest.raises(ValueError, match="target=lambda"):
         ll.probe(mlp(), X, Y)
+
+
+def test_no_optimizer_steps_within_its_backward_pass():
+    model, updates = mlp(), []
+    model[0].weight.register_post_accumulate_grad_hook(updates.append)
+    assert "0/weight" in ll.probe(model, X).weight_gradients
+    assert not updates
+    model(X).sum().backward()
+    assert len(updates) == 1

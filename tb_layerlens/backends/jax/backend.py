@@ -110,7 +110,7 @@ def _on_data(function: Any) -> Step:
 def probe(
     model: Any, x: Any, y: Any, training: bool, options: Options, target: Target | None = None
 ) -> Probed:
-    probing.check_model(model, y)
+    probing.prepare(model, y)
     convert = private.keras_ops().convert_to_tensor
     x, y = (probing.as_tensors(one, DIALECT.types, convert) for one in (x, y))
     weights = dense_probe.probed_weights(model, x)
@@ -128,7 +128,8 @@ def probe(
     names, state = Names(KerasTree("jax"), model), [[one.value for one in weights]]
     recorder, observer = _recorder(names, options, step, lambda: [weights], False, is_probe=True)
     observer.begin(logged=True)
-    return Probed(observer.end(observer.run(step, state, ())), recorder, outputs[0])
+    with probing.python_state_kept(model):
+        return Probed(observer.end(observer.run(step, state, ())), recorder, outputs[0])
 
 
 def _recorder(

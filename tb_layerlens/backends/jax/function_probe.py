@@ -10,9 +10,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import get_opaque_trace_state
 
 from tb_layerlens.backends import hooks
+from tb_layerlens.backends.attributes import Undo
 from tb_layerlens.backends.functions import FunctionCall, TapNames
 from tb_layerlens.backends.jax.cuts import noting_cuts
+from tb_layerlens.backends.keras.private import value_of
 from tb_layerlens.backends.keras.sightings import is_float
+from tb_layerlens.backends.keras.unchanged import layers_unchanged
 from tb_layerlens.capture.probing import Probe, Target, as_arrays, checked_target, log_arrays
 from tb_layerlens.errors import LayerLensWarning, listing
 from tb_layerlens.options import Options
@@ -41,7 +44,7 @@ def probe(call: FunctionCall, target: Target | None, options: Options, is_logged
             for name, nest in call.arguments.items()
         }
         taps.begin(token)
-        with hooks.Listening(taps):
+        with hooks.Listening(taps), layers_unchanged(_undoing):
             outputs = call.run(arguments)
             total = checked_target(target(outputs), (jax.Array,)) if target else _sum_of(outputs)
         return total.reshape(()), (outputs, list(taps.values.values()))
@@ -68,6 +71,12 @@ def probe(call: FunctionCall, target: Target | None, options: Options, is_logged
     if is_logged:
         log_arrays(seen, options)
     return seen
+
+
+def _undoing(variable: Any) -> Undo:
+    """Else a layer such as a batch normalisation would be left holding tracers."""
+    value = value_of(variable)
+    return lambda: value is None or variable.assign(value)
 
 
 def _sum_of(outputs: Any) -> Any:

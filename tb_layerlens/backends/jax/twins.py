@@ -48,7 +48,7 @@ class Look(NamedTuple):
         targets = [one for one in private.targets() if self.is_logged or one[0] == "scale_loss"]
         if self.is_logged:
             targets += [*OP_TARGETS, *private.probability_targets(), *private.operation_targets()]
-        targets += random_numbers.TARGETS if is_twin or is_again else ()
+        targets += random_numbers.TARGETS if is_twin or is_again or self.settings.is_probe else ()
         installed = hooks.Installed([*GRADIENT_TARGETS, *REMAT_TARGETS, *targets])
         with installed, hooks.Listening(listener), _holding_tracers():
             result = self.step(state, data)

@@ -1,19 +1,33 @@
 """What a probe asks of a Keras model, on any back end."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from tb_layerlens.backends.attributes import attributes_kept
 from tb_layerlens.backends.keras import private
+from tb_layerlens.backends.keras.global_seed import undoing_global_seed
+from tb_layerlens.backends.keras.tree import layers_within
 
 
-def check_model(model: Any, y: Any) -> None:
+def prepare(model: Any, y: Any) -> None:
+    if hasattr(model, "state_sync"):  # Amid an epoch on JAX, the variables are empty.
+        model.state_sync()
     if y is not None and not private.is_compiled(model):
         raise ValueError(
             "With y the target is the compiled loss, but the model is not compiled. "
             "Call model.compile(loss=...), or pass target= in place of y."
         )
+
+
+@contextlib.contextmanager
+def python_state_kept(model: Any) -> Iterator[None]:
+    """For a model that is built, since building sets attributes that must stay."""
+    with contextlib.ExitStack() as scope, attributes_kept(map(vars, layers_within(model))):
+        scope.callback(undoing_global_seed())
+        yield
 
 
 def as_tensors(data: Any, types: tuple[type, ...], convert: Callable[[Any], Any]) -> Any:

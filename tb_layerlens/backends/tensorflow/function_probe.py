@@ -1,14 +1,15 @@
 """The probe of a plain function on TensorFlow, with its taps, variables and Keras layers."""
 
+import functools
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tb_layerlens.backends import hooks
+from tb_layerlens.backends.attributes import Undo
 from tb_layerlens.backends.functions import FunctionCall, mapped
 from tb_layerlens.backends.keras import private as keras_private
-from tb_layerlens.backends.keras.global_seed import undoing_global_seed
+from tb_layerlens.backends.keras.unchanged import layers_unchanged
 from tb_layerlens.backends.tensorflow import private
 from tb_layerlens.backends.tensorflow.arrays import read
 from tb_layerlens.backends.tensorflow.observer import names_of, recorder_for
@@ -29,7 +30,7 @@ def probe(call: FunctionCall, target: Target | None, options: Options, is_logged
 
     def step() -> tuple[Any, dict[str, Any]]:
         anchor = private.switch()  # Makes this a gradient over variables even without any.
-        with _LayersUnchanged() as listener, hooks.Listening(listener), tf.GradientTape() as tape:
+        with layers_unchanged(_undoing), tf.GradientTape() as tape:
             tape.watch(list(floats.values()))
             outputs = call.run(arguments)
             total = target_of(outputs, target)
@@ -50,30 +51,6 @@ def probe(call: FunctionCall, target: Target | None, options: Options, is_logged
     return probe_of(probed)
 
 
-class _LayersUnchanged:
-    """Stands before the thread's listener, and puts back the state of called layers."""
-
-    def __init__(self) -> None:
-        self._listener: Any = hooks.listener()
-        self._kept: dict[int, tuple[Any, Any]] = {}
-        with hooks.Listening(None):
-            self._undo_seed = undoing_global_seed()
-
-    def __getattr__(self, hook: str) -> Any:
-        return getattr(self._listener, hook)
-
-    def layer_call(self, original: hooks.Original, layer: Any, /, *args: Any, **kw: Any) -> Any:
-        with hooks.Listening(None), private.off_the_record():
-            for variable in keras_private.state_of(layer):
-                if id(variable) not in self._kept:
-                    self._kept[id(variable)] = variable, read(variable)
-        return self._listener.layer_call(original, layer, *args, **kw)
-
-    def __enter__(self) -> "_LayersUnchanged":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with hooks.Listening(None):
-            for variable, value in self._kept.values():
-                variable.assign(value)
-            self._undo_seed()
+def _undoing(variable: Any) -> Undo:
+    with private.off_the_record():
+        return functools.partial(variable.assign, read(variable))

@@ -23,14 +23,15 @@ from tb_layerlens.options import Options
 def probe(
     model: Any, x: Any, y: Any, training: bool, options: Options, target: Target | None = None
 ) -> Probed:
-    probing.check_model(model, y)
+    probing.prepare(model, y)
     x, y = (probing.as_tensors(one, TENSOR_TYPES, tf.convert_to_tensor) for one in (x, y))
     recorder, observer = recorder_for(names_of(model), options, False, lambda *_: (), is_probe=True)
     step = functools.partial(_step, model, x, y, training, target)
     with private.eager_seeds_kept():
         if not all(layer.built for layer in layers_within(model)):
             _without_changes(model, lambda: model(x))
-        observed, outputs = _without_changes(model, lambda: observed_while(observer, step))
+        with probing.python_state_kept(model):
+            observed, outputs = _without_changes(model, lambda: observed_while(observer, step))
     return Probed(observed, recorder, outputs)
 
 

@@ -10,9 +10,10 @@ from tb_layerlens.backends.keras import private, probing
 from tb_layerlens.backends.keras.dense import probe as dense_probe
 from tb_layerlens.backends.keras.sightings import Settings, is_float, labelled
 from tb_layerlens.backends.keras.tree import KerasTree
+from tb_layerlens.backends.torch import state
 from tb_layerlens.backends.torch.arrays import DIALECT
+from tb_layerlens.backends.torch.history import modules_of
 from tb_layerlens.backends.torch.observer import TorchObserver
-from tb_layerlens.backends.torch.state import random_state_kept
 from tb_layerlens.capture.naming import Names
 from tb_layerlens.capture.probing import Probed, Target
 from tb_layerlens.capture.recorder import Recorder
@@ -66,7 +67,7 @@ class Fit:
 def probe(
     model: Any, x: Any, y: Any, training: bool, options: Options, target: Target | None = None
 ) -> Probed:
-    probing.check_model(model, y)
+    probing.prepare(model, y)
     if private.is_model_parallel():
         raise LayerLensError(
             "On PyTorch, a model under ModelParallel cannot be probed. "
@@ -78,21 +79,26 @@ def probe(
     x = private.substituted(x, {id(one): one.detach().requires_grad_() for one in floats})
 
     def step(data: Any) -> None:
-        values = [(one, private.value_of(one).detach().requires_grad_()) for one in weights]
         anchor = torch.zeros((), requires_grad=True)  # So that there is always a gradient to take.
         listener: Any = hooks.listener()
-        total, own = dense_probe.target_of(model, x, y, training, target, values, DIALECT.types)
-        listener.go_back_from(total + anchor, values)
+        total, own = dense_probe.target_of(model, x, y, training, target, (), DIALECT.types)
+        listener.go_back_from(total + anchor, weights)
         outputs.append(own)
 
     outputs: list[Any] = []
-    with random_state_kept(), torch.enable_grad():
+    with state.random_state_kept(), torch.enable_grad():
         weights = dense_probe.probed_weights(model, x)
         recorder, observer = _recorder(
             Names(KerasTree("torch"), model), options, False, is_probe=True
         )
         observer.begin(logged=True)
-        return Probed(observer.end(observer.run(step, ())), recorder, outputs[0])
+        # The weights themselves, since a wrapped module would not see stand-ins for them.
+        with (
+            state.fresh_gradients(map(private.value_of, weights)),
+            state.modules_kept(modules_of(model)),
+            probing.python_state_kept(model),
+        ):
+            return Probed(observer.end(observer.run(step, ())), recorder, outputs[0])
 
 
 def _recorder(

@@ -1,18 +1,23 @@
 """The probe of a plain function of PyTorch's tensors, with its taps and parameters."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from tb_layerlens.backends import hooks
+from tb_layerlens.backends.attributes import Undo
 from tb_layerlens.backends.functions import FunctionCall, TapNames, mapped, names_used_by
-from tb_layerlens.backends.keras.private import backend_in_use, keras_ops
+from tb_layerlens.backends.keras.private import backend_in_use, keras_ops, value_of
 from tb_layerlens.backends.keras.sightings import labelled
+from tb_layerlens.backends.keras.unchanged import layers_unchanged
 from tb_layerlens.backends.torch.arrays import TorchArrays
-from tb_layerlens.backends.torch.state import random_state_kept
+from tb_layerlens.backends.torch.state import copies, modules_kept, random_state_kept, restore
 from tb_layerlens.capture.naming import UNNAMED
 from tb_layerlens.capture.probing import Probe, Target, as_arrays, checked_target, log_arrays
 from tb_layerlens.options import Options
@@ -38,10 +43,11 @@ def probe(call: FunctionCall, target: Target | None, options: Options, is_logged
         torch.compiler.set_stance("force_eager"),
         modules.unchanged(),
         taps.scope,
+        hooks.Listening(taps),
+        layers_unchanged(_undoing),
     ):
-        with hooks.Listening(taps):
-            outputs = call.run(mapped(call.arguments, as_tensor))
-            total = checked_target(target(outputs), (torch.Tensor,)) if target else _sum_of(outputs)
+        outputs = call.run(mapped(call.arguments, as_tensor))
+        total = checked_target(target(outputs), (torch.Tensor,)) if target else _sum_of(outputs)
         own = {id(one) for one in (*floats.values(), *taps.constants)}
         known = {id(one): name for name, one in names_used_by(call.function).items()}
         weights: dict[str, Any] = {}
@@ -52,7 +58,8 @@ def probe(call: FunctionCall, target: Target | None, options: Options, is_logged
         sources = [*floats.values(), *weights.values(), *taps.constants]
         found: Any = ()
         if total.requires_grad:
-            found = torch.autograd.grad(total, sources, allow_unused=True)
+            with hooks.Listening(None):  # Going back may call layers again, to save memory.
+                found = torch.autograd.grad(total, sources, allow_unused=True)
     by_id = {id(one): _array(g) for one, g in zip(sources, found, strict=False) if g is not None}
     seen = Probe(
         taps.values,
@@ -75,6 +82,11 @@ def _device_of(call: FunctionCall) -> Any:
                 return one.device
     is_keras = "keras" in call.packages() and backend_in_use() == "torch"
     return keras_ops().zeros(()).device if is_keras else None
+
+
+def _undoing(variable: Any) -> Undo:
+    value = value_of(variable)
+    return functools.partial(restore, copies([] if value is None else [value]))
 
 
 def _array(tensor: Any) -> Array:
@@ -138,26 +150,25 @@ class _Taps:
 
 
 class _Modules:
-    """Those that the function calls. They name their parameters, and get their buffers back."""
+    """Those that the function calls. They name their parameters, and are left as they were."""
 
     def __init__(self) -> None:
         self.names: dict[int, str] = {}
-        self._buffers: dict[int, tuple[Any, Any]] = {}
+        self._met: set[int] = set()
+        self._thread = threading.get_ident()
+        """The hook is heard in others too."""
+        self._scope = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        handle = torch.nn.modules.module.register_module_forward_pre_hook(self._meet)
-        try:
+        with self._scope, torch.nn.modules.module.register_module_forward_pre_hook(self._meet):
             yield
-        finally:
-            handle.remove()
-            for buffer, value in self._buffers.values():
-                buffer.detach().copy_(value)
 
     def _meet(self, module: Any, _: Any) -> None:
-        if isinstance(hooks.listener(), _Taps):  # The hook is heard in other threads too.
+        if threading.get_ident() == self._thread and id(module) not in self._met:
+            self._met.add(id(module))
             for name, parameter in module.named_parameters():
                 self.names.setdefault(id(parameter), name.replace(".", "/"))
-            for buffer in module.buffers(recurse=False):
-                if id(buffer) not in self._buffers and not torch.nn.parameter.is_lazy(buffer):
-                    self._buffers[id(buffer)] = buffer, buffer.detach().clone()
+            # Building sets attributes that must stay.
+            if not isinstance(module, LazyModuleMixin) and getattr(module, "built", True):
+                self._scope.enter_context(modules_kept([module]))

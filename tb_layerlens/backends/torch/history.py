@@ -12,12 +12,13 @@ from tb_layerlens.backends.keras.global_seed import undoing_global_seed
 from tb_layerlens.backends.keras.sightings import labelled
 from tb_layerlens.backends.keras.tree import layers_within, own_variables
 from tb_layerlens.backends.torch.state import (
+    buffers_of,
     copies,
+    modules_kept,
     random_state,
     random_state_kept,
     restore,
     set_random_state,
-    undoing,
 )
 from tb_layerlens.capture import replay_limits
 from tb_layerlens.capture.observed import ObservedStep
@@ -74,7 +75,7 @@ class TorchHistory(KeptSteps):
         now = copies(self._tensors, "cpu")
         gradients = [(one, one.grad) for one in self._tensors if one.is_leaf]
         try:
-            with random_state_kept(), python.replaying(undoing):
+            with random_state_kept(), modules_kept(modules_of(self._model)), python.replaying():
                 restore(self.checkpoint)
                 for index, (data, changed, then) in enumerate(self.kept):
                     restore(changed)
@@ -93,7 +94,7 @@ class TorchHistory(KeptSteps):
         variables = [*private.state_of(model), *getattr(optimizer, "variables", ())]
         # Validation may draw from it too, so it is kept anew after an epoch.
         variables += [] if (seed := private.global_seed()) is None else [seed]
-        tensors = [*map(private.value_of, variables), *model.buffers()]
+        tensors = [*map(private.value_of, variables), *buffers_of(modules_of(model))]
         self._tensors = list({id(one): one for one in tensors}.values())
         small = replay_limits.small_state([one.nbytes for one in self._tensors])
         self._small = [self._tensors[at] for at in small]
@@ -106,6 +107,11 @@ class TorchHistory(KeptSteps):
             self.checkpoint = copies(self._tensors, None if stays else "cpu")
 
 
+def modules_of(model: Any) -> list[Any]:
+    """Its layers and the modules that they wrap. PyTorch itself misses layers in a list."""
+    return list({id(one): one for own in layers_within(model) for one in own.modules()}.values())
+
+
 def batch_bytes(data: Any) -> int:
     return sum(tensor.nbytes for _, tensor in labelled(data, (torch.Tensor,)))
 
@@ -115,7 +121,7 @@ def undoing_passes(model: Any) -> Callable[[], None]:
     owned = (one for layer in layers_within(model) for one in own_variables(layer))
     weights = {id(variable) for _, variable, is_state in owned if not is_state}
     others = (one for one in private.state_of(model) if id(one) not in weights)
-    tensors = [*map(private.value_of, others), *model.buffers()]
+    tensors = [*map(private.value_of, others), *buffers_of(modules_of(model))]
     values, generators = copies(tensors), random_state()
     undo_seed = undoing_global_seed()
 

@@ -111,12 +111,12 @@ class TorchListener(DenseListener):
             return self.backward(original, outputs, *args, **kwargs)
         return self.grad(lambda *_: original(outputs, *args, **kwargs), outputs, args[3])
 
-    def go_back_from(self, target: Any, values: Sequence[tuple[Any, Any]]) -> None:
-        """A probe's backward pass. `values` stood in for those variables."""
+    def go_back_from(self, target: Any, variables: list[Any]) -> None:
+        """A probe's backward pass."""
         with self._going_back(target) as loss:
             target.backward()
-        loss.variables = [variable for variable, _ in values]
-        self._keep(loss, [value.grad for _, value in values])
+        loss.variables = variables
+        self._keep(loss, [private.value_of(one).grad for one in variables])
 
     def optimizer_apply(self, original: Original, optimizer: Any, /, *args: Any, **kw: Any) -> Any:
         """A backward pass fills every gradient on its way. Those applied are the loss's own."""

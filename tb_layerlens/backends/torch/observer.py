@@ -44,8 +44,8 @@ _FOLLOWED_STEPS = 8
 """Hearing of each op is slow. It ends once so many logged steps have shown no new structure."""
 
 
-class _Replaying(TorchListener, random_numbers.StandInRandom):
-    pass
+class _OfOwnPass(TorchListener, random_numbers.StandInRandom):
+    """For a replay or a probe."""
 
 
 class TorchObserver(DenseObserver):
@@ -74,11 +74,11 @@ class TorchObserver(DenseObserver):
         for_losses = [one for one in keras_targets if one[0] in ("scale_loss", "optimizer_apply")]
         for_all = [*keras_targets, *private.probability_targets()]
         self._hooks = {
-            (logged, again): hooks.Installed(
+            (logged, is_own): hooks.Installed(
                 [*BACKWARD_TARGETS, *(for_all if logged else for_losses), *more]
             )
             for logged in (False, True)
-            for again, more in ((False, ()), (True, random_numbers.TARGETS))
+            for is_own, more in ((False, ()), (True, random_numbers.TARGETS))
         }
 
     def value_of(self, variable: Any) -> Any:
@@ -127,7 +127,8 @@ class TorchObserver(DenseObserver):
                 why = cause_of(TooLargeError())
             if self._trainable is None or logged:
                 self._trainable = settings.names.model.weights
-            kind = _Replaying if is_again else TorchListener
+            is_own_pass = is_again or settings.is_probe
+            kind = _OfOwnPass if is_own_pass else TorchListener
             slots = self._slots(settings, is_again) if logged else None
             follows_ops = is_again or self._steps_to_follow > 0 or not self._has_keras_loss
             listener = kind(Sightings(settings), self._trainable, slots, follows_ops)
@@ -140,7 +141,7 @@ class TorchObserver(DenseObserver):
             return self._step(data), error
         if not why:
             try:
-                with listener.active(self._hooks[logged, is_again]):
+                with listener.active(self._hooks[logged, is_own_pass]):
                     logs = self._step(data)
             except Exception as error:
                 is_full = self.arrays.is_out_of_memory(error)

@@ -47,6 +47,10 @@ def buffers(module: Any) -> Mapping[str, Any]:
     return module._buffers  # type: ignore[no-any-return]
 
 
+def hooks_after_gradient(weight: Any) -> dict[int, Any] | None:
+    return weight._post_accumulate_grad_hooks  # type: ignore[no-any-return]
+
+
 def is_saved(module: Any, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tb_layerlens.backends.attributes import MOST_COPIED_BYTES, Undo
+from tb_layerlens.backends.attributes import MOST_COPIED_BYTES, Undo, attributes_kept
 from tb_layerlens.backends.torch import private
 from tb_layerlens.backends.torch.arrays import accelerator
 
@@ -24,7 +24,40 @@ def restore(values: Values) -> None:
         tensor.data.copy_(value)
 
 
-def undoing(value: Any) -> Undo | None:
+def buffers_of(modules: Iterable[Any]) -> list[Any]:
+    return [one for module in modules for one in module.buffers(recurse=False)]
+
+
+@contextlib.contextmanager
+def modules_kept(modules: Sequence[Any]) -> Iterator[None]:
+    """Their own attributes and buffers are put back, but not the values of their parameters."""
+    stores: list[Any] = [store for one in modules for store in (vars(one), private.buffers(one))]
+    buffers = copies(buffers_of(modules))
+    try:
+        with attributes_kept(stores, _undoing):
+            yield
+    finally:
+        restore(buffers)
+
+
+@contextlib.contextmanager
+def fresh_gradients(weights: Iterable[Any]) -> Iterator[None]:
+    """Frozen ones get theirs too, and no optimizer steps within the backward pass."""
+    with contextlib.ExitStack() as scope:
+        for one in weights:
+            scope.callback(_set_gradient, one, one.requires_grad, one.grad)
+            _set_gradient(one, one.is_floating_point(), None)
+            if hooks := private.hooks_after_gradient(one):
+                scope.callback(hooks.update, dict(hooks))
+                hooks.clear()
+        yield
+
+
+def _set_gradient(weight: Any, is_wanted: bool, gradient: Any) -> None:
+    weight.requires_grad_(is_wanted).grad = gradient
+
+
+def _undoing(value: Any) -> Undo | None:
     """For an attribute that is a generator, or a tensor that a pass may change in place."""
     if isinstance(value, torch.Generator):
         return functools.partial(value.set_state, value.get_state())

@@ -21,6 +21,8 @@ def from_memory(source: Any, as_saved: bool = False) -> Checkpoint:
     if isinstance(source, Mapping):
         named = list(_flattened(source, ""))
     elif hasattr(source, "weights") and hasattr(source, "get_config"):
+        if hasattr(source, "state_sync"):  # Amid an epoch on JAX, the variables are empty.
+            source.state_sync()
         named = list(_layer_weights(source, "", set(), as_saved))
         if not named and not getattr(source, "built", True):
             raise ValueError(f"The model {label!r} has no weights yet. Build it or call it first.")

@@ -1,10 +1,10 @@
 """What a step reads and may change beside the variables, if its Python code runs each time."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from tb_layerlens.backends.attributes import Undo, attributes_kept
+from tb_layerlens.backends.attributes import attributes_kept
 from tb_layerlens.backends.keras import facts, private
 from tb_layerlens.backends.keras.global_seed import undoing_global_seed
 from tb_layerlens.backends.keras.tree import layers_within
@@ -49,13 +49,11 @@ class PythonState:
         self._set(self._settings[index])
 
     @contextlib.contextmanager
-    def replaying(
-        self, undoing_own: Callable[[Any], Undo | None] = lambda _: None
-    ) -> Iterator[None]:
+    def replaying(self) -> Iterator[None]:
         with contextlib.ExitStack() as scope:
             scope.callback(undoing_global_seed())
             scope.callback(self._set, self._settings_now())
-            scope.enter_context(attributes_kept(map(vars, self._own_code), undoing_own))
+            scope.enter_context(attributes_kept(map(vars, self._own_code)))
             if not self.has_new_seed:
                 self._rewind_seed()
             yield

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tb_layerlens.backends import hooks
+from tb_layerlens.backends import hooks, random_numbers
 from tb_layerlens.backends.hooks import Original, Target
 from tb_layerlens.backends.keras import private as keras_private
 from tb_layerlens.backends.keras.listener import KerasListener, given_to_apply, scale_of_gradients
@@ -18,7 +18,6 @@ from tb_layerlens.backends.keras.sightings import (
     Settings,
     Sightings,
 )
-from tb_layerlens.backends.random_numbers import StandInRandom
 from tb_layerlens.backends.tensorflow import private
 from tb_layerlens.backends.tensorflow.arrays import unscaled
 from tb_layerlens.backends.tensorflow.tracing.gradients import Tapes, variables_among
@@ -50,6 +49,9 @@ class GraphSightings(Sightings):
         """Listens to function calls, and to `targets`: by default all that a step does."""
         if targets is None:
             targets = [*private.STEP_TARGETS, *keras_private.targets()]
+            # A probed function may draw its own noise, as SmoothGrad does.
+            if self.settings.is_probe and self.settings.names.model is not None:
+                targets += random_numbers.TARGETS
         with (
             hooks.Installed([*private.FUNCTION_TARGETS, *targets], private.leave_unconverted),
             hooks.Listening(Listener(self)),
@@ -57,7 +59,7 @@ class GraphSightings(Sightings):
             yield
 
 
-class Listener(KerasListener, StandInRandom):
+class Listener(KerasListener, random_numbers.StandInRandom):
     sightings: GraphSightings
 
     def __init__(self, sightings: GraphSightings, replica: int = 0) -> None:

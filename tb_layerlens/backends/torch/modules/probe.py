@@ -13,6 +13,7 @@ from tb_layerlens.backends.torch.modules.observer import ModuleObserver
 from tb_layerlens.backends.torch.modules.outliner import Outliner
 from tb_layerlens.backends.torch.modules.sightings import Phase
 from tb_layerlens.backends.torch.modules.tree import ModuleTree
+from tb_layerlens.backends.torch.state import fresh_gradients
 from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.probing import Probed, Target, checked_target
 from tb_layerlens.options import Options
@@ -31,22 +32,15 @@ def probe(
     _check(tree)
     module, weights = tree.root.module, [w for w in tree.parameters.values() if w.is_readable]
     listener, phase = ModuleListener(tree, None, None), Phase()
-    settings = [(one.tensor, one.tensor.requires_grad, one.tensor.grad) for one in weights]
-    try:
-        with replay.undone(tree, listener):
-            module.train(training)
-            for tensor, _, _ in settings:
-                tensor.requires_grad_(tensor.is_floating_point()).grad = None
-            outputs = _call(module, _inputs(x, module))
-            total = _total(outputs, target)
-            with listener.going_back([total], phase, None, retains=False):
-                total.backward()
-            phase.losses.append(float(total.detach()))
-            graded = (one for one in weights if one.tensor.grad is not None)
-            phase.gradients = {one: one.tensor.grad.to_dense() for one in graded}
-    finally:
-        for tensor, wants_gradient, gradient in settings:
-            tensor.requires_grad_(wants_gradient).grad = gradient
+    with fresh_gradients(one.tensor for one in weights), replay.undone(tree, listener):
+        module.train(training)
+        outputs = _call(module, _inputs(x, module))
+        total = _total(outputs, target)
+        with listener.going_back([total], phase, None, retains=False):
+            total.backward()
+        phase.losses.append(float(total.detach()))
+        graded = (one for one in weights if one.tensor.grad is not None)
+        phase.gradients = {one: one.tensor.grad.to_dense() for one in graded}
     recorder, outliner = (
         ModuleObserver(tree, options).recorder,
         Outliner(tree, listener, [phase], None),

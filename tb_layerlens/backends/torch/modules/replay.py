@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tb_layerlens.backends.attributes import attributes_kept
 from tb_layerlens.backends.torch import private, state
 from tb_layerlens.backends.torch.modules import interception
 from tb_layerlens.backends.torch.modules.listener import ModuleListener
@@ -102,13 +101,10 @@ def can_replay(tree: ModuleTree, passes: Sequence[KeptPass]) -> bool:
 @contextlib.contextmanager
 def undone(tree: ModuleTree, listener: ModuleListener) -> Iterator[None]:
     """A scope for uncompiled passes that only `listener` hears of, and whose effects are undone."""
-    modules = [node.module for node in tree.nodes.values()]
-    stores: list[Any] = [store for one in modules for store in (vars(one), private.buffers(one))]
-    buffers = state.copies(one for module in modules for one in module.buffers(recurse=False))
     python_random, numpy_random = random.getstate(), np.random.get_state()
     try:
         with (
-            attributes_kept(stores, state.undoing),
+            state.modules_kept([node.module for node in tree.nodes.values()]),
             contextlib.closing(listener),
             state.random_state_kept(),
             interception.alone(_Hearing(tree, listener)),
@@ -118,6 +114,5 @@ def undone(tree: ModuleTree, listener: ModuleListener) -> Iterator[None]:
         ):
             yield
     finally:
-        state.restore(buffers)
         random.setstate(python_random)
         np.random.set_state(numpy_random)
