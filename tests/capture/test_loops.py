@@ -194,3 +194,12 @@ def test_variables_that_are_passed_to_the_step(tmp_path):
             step(variable)
     run = ll.read(tmp_path)
     assert [run.stats(name, "update", step).mean for step, name in enumerate("ab")] == [-1, -3]
+
+
+def test_a_model_on_another_back_end_is_told_so(tmp_path, monkeypatch):
+    model = keras.layers.Identity()
+    with monkeypatch.context() as patch:
+        patch.setattr(keras.backend, "backend", lambda: "jax")
+        step = ll.watch(lambda x: x + 1, tmp_path, model)
+    with step, pytest.warns(ll.LayerLensWarning, match="the model runs on jax"):
+        assert step(1) == 2

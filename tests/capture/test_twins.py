@@ -46,6 +46,7 @@ def test_a_layer_that_jax_has_traced(tmp_path):
     case = Case(make)
     assert_same_weights(case.train(lens(tmp_path)).get_weights(), case.train().get_weights())
     assert_stats(ll.read(tmp_path), "own", "activation", 0, np.tanh(case.x[:BATCH]))
+    assert_stats(ll.read(tmp_path), "own/w", "weight", 0, np.eye(4))
 
 
 def test_fingerprints_see_into_loops_branches_and_inner_functions():

@@ -344,3 +344,19 @@ def test_the_scales_of_float8_training_are_state(tmp_path):
     assert "state" in why(run, "hidden/kernel_scale", "weight_gradient")
     steps = [run.stats(name, "update", 2).norm for name in trained]
     assert run.metrics(2)["gradient_norm"] == pytest.approx(2 * np.linalg.norm(steps), 1e-4)
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="The layer wraps a function of JAX.")
+def test_the_weights_of_a_wrapped_function_have_their_paths(tmp_path):
+    def call(params, inputs):
+        return inputs @ params["dense"]["kernel"] + params["shifts"][0]
+
+    def make():
+        params = {"dense": {"kernel": normal(4, 2)}, "shifts": [normal(2)]}
+        own = layers.JaxLayer(call, params=params, name="own")
+        return keras.Sequential([keras.Input((4,)), own])
+
+    Case(make).train(lens(tmp_path))
+    run = ll.read(tmp_path)
+    assert run.names("weight") == ["own/dense.kernel", "own/shifts.0"]
+    assert_stats(run, "own/dense.kernel", "weight", 0, normal(4, 2))

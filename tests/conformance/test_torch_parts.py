@@ -7,7 +7,7 @@ from keras import layers
 
 import tb_layerlens as ll
 from tests.conformance.autodiff import BACKEND
-from tests.conformance.oracle import SPIKE, assert_same_weights, fresh, lens, normal, spiked
+from tests.conformance.oracle import SPIKE, Case, assert_same_weights, fresh, lens, normal, spiked
 
 pytestmark = pytest.mark.skipif(BACKEND != "torch", reason="It is about PyTorch's own parts.")
 
@@ -53,8 +53,22 @@ def test_a_probe_gives_their_gradients_and_leaves_them(is_frozen):
     assert {(one.grad, one.requires_grad) for one in block.parameters()} == {(None, not is_frozen)}
 
     (block.requires_grad_()(torch.tensor(x)) ** 3).sum().backward()
-    for found, weight in zip(seen.weight_gradients.values(), block.parameters(), strict=True):
-        np.testing.assert_array_equal(found, weight.grad)
+    expected = {f"block/{name}": one.grad.numpy() for name, one in block.named_parameters()}
+    np.testing.assert_equal(seen.weight_gradients, expected)
+
+
+def test_a_finding_names_their_weight(tmp_path):
+    case = Case(wrapping, optimizer=lambda: keras.optimizers.Adam(1e-9), fit={"epochs": 40})
+    case.train(lens(tmp_path, every=20))
+    found = ll.diagnose(tmp_path)[0]
+    assert found.rule == "update_too_small"
+    assert "block/linear.weight" in found.message
+
+
+def test_a_live_model_equals_its_file(tmp_path):
+    model = Case(wrapping).train()
+    model.save_weights(tmp_path / "model.weights.h5")
+    assert ll.compare(tmp_path / "model.weights.h5", model).counts == {"same": 7}
 
 
 def test_a_step_with_one_of_its_optimizers_is_not_replayed(tmp_path):

@@ -107,6 +107,14 @@ def is_layer(thing: object) -> bool:
     )
 
 
+def wraps_module(layer: object) -> bool:
+    return isinstance(layer, _classes("layers.TorchModuleWrapper"))
+
+
+def wraps_function(layer: object) -> bool:
+    return isinstance(layer, _classes("layers.JaxLayer"))
+
+
 def is_softmax(layer: object) -> bool:
     return isinstance(layer, _classes("layers.Softmax"))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tb_layerlens.backends.keras import facts, private
+from tb_layerlens.backends.keras import facts, private, wrappers
 from tb_layerlens.backends.keras.configs import config_of
 from tb_layerlens.capture.protocols import OwnWeight
 from tb_layerlens.records.structure import Layer
@@ -26,10 +26,12 @@ class KerasTree:
         return Layer("", type(layer).__name__, config_of(layer), role=role, function=function)
 
     def weights(self, layer: Any) -> Iterator[OwnWeight]:
+        inner = wrappers.inner_names(layer)
         for declared, variable, is_state in own_variables(layer):
             is_frozen = not all(getattr(p, "trainable", True) for p in (variable, declared, layer))
             name = declared.name.partition(":")[0].rpartition("/")[2]
-            about = is_state, is_frozen, facts.weight_facts(layer, declared)
+            name = inner.get(id(declared)) or name
+            about = is_state, is_frozen, None if inner else facts.weight_facts(layer, declared)
             yield OwnWeight(name, variable, *about, self._is_sharded, _is_overwritten(declared))
 
     def loose_weight(self, variable: Any) -> OwnWeight:

@@ -13,6 +13,11 @@ from tb_layerlens.backends.tensorflow.tracing.sightings import DIALECT
 from tb_layerlens.capture.observed import Batch
 from tb_layerlens.options import Options
 
+_OTHER_BACKEND = (
+    "watch follows TensorFlow's steps, but the model runs on {}. Put the step into the model's "
+    "train_step, and pass ll.LayerLens to fit"
+)
+
 
 class Loop:
     out_of_data = (StopIteration, tf.errors.OutOfRangeError)
@@ -23,6 +28,8 @@ class Loop:
                 f"model must be one Keras model, but is {model!r}. "
                 "With several, leave it out: each then keeps its own name."
             )
+        backend = keras_private.backend_of(model) if keras_private.is_layer(model) else "tensorflow"
+        self._obstacle = "" if backend == "tensorflow" else _OTHER_BACKEND.format(backend)
         is_function = isinstance(train_step, tf.types.experimental.PolymorphicFunction)
         self.subject = model
         if model is None and (is_function or inspect.isfunction(train_step)):
@@ -38,7 +45,7 @@ class Loop:
         if not tf.executing_eagerly():
             return "the step was called within a tf.function. Watch that outer function instead"
         self._observer.arguments = args, kwargs
-        return ""
+        return self._obstacle
 
     def _name_arguments(self, args: Any, kwargs: Any) -> Batch:
         names = (*self._parameters, *(f"input_{at}" for at in range(len(args))))

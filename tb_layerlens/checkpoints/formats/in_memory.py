@@ -64,7 +64,9 @@ def _layer_weights(
     seen.update(id(tally) for metric in layer.metrics for tally in metric.variables)
     for child in _inner_layers(layer):
         yield from _layer_weights(child, f"{prefix}{child.name}/", seen, as_saved)
-    if as_saved and any(getattr(layer, one, None) for one in ("lora_enabled", "quantization_mode")):
+    is_packed = any(getattr(layer, one, None) for one in ("lora_enabled", "quantization_mode"))
+    # Keras only numbers the variables of a wrapped module, and has none for its buffers.
+    if (as_saved and is_packed) or type(layer).__name__ == "TorchModuleWrapper":
         seen.update(map(id, _weights(layer)))
         yield from ((prefix + name, value) for name, value in _saved_weights(layer))
     for weight in _weights(layer):
