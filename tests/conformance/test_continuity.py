@@ -1,5 +1,7 @@
 """Logs go on, rightly numbered, over fits, compiles and restarts."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -11,8 +13,11 @@ from tests.conformance.autodiff import BACKEND
 from tests.conformance.oracle import (
     Case,
     Raising,
+    X,
+    Y,
     assert_same_weights,
     fit,
+    fresh,
     lens,
     mlp,
     steps_of,
@@ -35,6 +40,25 @@ def test_the_count_goes_on_over_fits_and_recompiling(tmp_path):
     assert run.steps == [300, 303, 306, 309, 315, 318, 321, 324]
     assert run.stats("hidden/kernel", "update", 318).norm == 0
     assert run.stats("hidden/kernel", "weight_gradient", 321).norm > 0
+
+
+@pytest.mark.parametrize("is_logged_again", [False, True])
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_new_loss_takes_effect_after_compiling_again(tmp_path, is_logged_again, steps):
+    """JAX keeps a method's trace as long as a jitted function of it lives, garbage too."""
+
+    def train(*ours):
+        model, histories = fresh(mlp), []
+        for loss, callbacks in ("mse", ours), ("mae", ours * is_logged_again):
+            model.compile("sgd", loss, steps_per_execution=steps, jit_compile=BACKEND == "jax")
+            histories += fit(model, *callbacks, validation_data=(X, Y)).history.values()
+        return histories
+
+    gc.disable()
+    try:
+        np.testing.assert_allclose(train(lens(tmp_path)), train(), 1e-5)
+    finally:
+        gc.enable()
 
 
 def test_initial_epoch_sets_the_count_where_no_optimizer_does(tmp_path):

@@ -1,6 +1,7 @@
 """The JAX back end's entry points: `Fit` and `probe`."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from tb_layerlens.capture.probing import Probed, Target
 from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.capture.session import Session
 from tb_layerlens.capture.validating import Validations
+from tb_layerlens.errors import LayerLensError
 from tb_layerlens.failures import Failures
 from tb_layerlens.options import Options
 
@@ -55,7 +57,7 @@ class Fit:
         pass
 
     def execute(self, session: Session, train: Any, args: Any, steps_left: int | None) -> Any:
-        (state, iterator), observer = args, self._observer
+        (state, iterator), observer, train = args, self._observer, _weakly(train)
         data, own = next(iterator), self._one_step(train)
         try:
             if self._runs_as_a_loop(data) and not session.is_due:
@@ -71,6 +73,7 @@ class Fit:
             observer.hold(None)
 
     def validate(self, session: Session, test: Any, args: Any) -> Any:
+        test = _weakly(test)
         if not self._validations.is_due(session.step):
             return test(*args)
         (state, iterator), own = args, self._one_step(test)
@@ -101,6 +104,18 @@ class Fit:
         if not self._is_stacked:
             return own
         return lambda state, batch: own(state, private.partial_batches()([batch]))
+
+
+def _weakly(function: Any) -> Any:
+    """While it lives, JAX would give its trace to the function of the model's next `compile`."""
+    reference = weakref.ref(function)
+
+    def call(*args: Any) -> Any:
+        if not reference():
+            raise LayerLensError("the model has been compiled again")
+        return reference()(*args)  # type: ignore[misc]
+
+    return call
 
 
 def _on_data(function: Any) -> Step:

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
@@ -65,7 +66,9 @@ class Fitting:
         self._steps_per_epoch: int | None = None
         self._epoch = self._batch = 0
         self._has_ended = False
+        self._called: Any = None
         self._test: Any = None
+        """Both are the model's functions, while we stand in for them."""
         self._inner = _fitting_on(callbacks)
         self._outer: Fitting | None = None
         """Those of other LayerLens callbacks. Only the innermost, the first, sees the layers."""
@@ -120,8 +123,10 @@ class Fitting:
     def _open(self) -> None:
         """The recorder stays with the train function, so that a further fit starts at no cost."""
         model, options = self._model, self._options
-        self._train = _own(model.train_function)
-        kept = vars(self._train).setdefault("_layerlens_kept", {"compiled": object()})
+        train = _own(model.train_function)
+        # On JAX it must be gone after `compile`, or the next one would run its trace.
+        self._train = weakref.ref(train)
+        self._kept = kept = vars(train).setdefault("_layerlens_kept", {"compiled": object()})
         self._conditions = Conditions(kept["compiled"], tuple(map(id, model.trainable_weights)))
         fit: Fit | None = kept.pop("fit", None)
         is_same = kept.get("conditions") == self._conditions
@@ -143,7 +148,7 @@ class Fitting:
     def _close(self, has_failed: bool) -> None:
         self.session.close(has_failed=has_failed)
         if not has_failed:
-            vars(self._train)["_layerlens_kept"].update(fit=self._fit, conditions=self._conditions)
+            self._kept.update(fit=self._fit, conditions=self._conditions)
 
     def _event(self, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         try:
@@ -160,7 +165,7 @@ class Fitting:
         current = self._model.train_function
         if current is None or current == self._execute:
             return
-        if _own(current) is not self._train:
+        if _own(current) is not self._train():
             with self._failures.guard("follow the new compile"):
                 self._close(has_failed=False)
                 self._options = replace(self._options, initial_step=None)
@@ -173,6 +178,7 @@ class Fitting:
     def _put_back(self) -> None:
         if self._model.train_function == self._execute:
             private.set_function(self._model, "train_function", self._called)
+            self._called = None
         if self._test and self._model.test_function == self._validate:
             private.set_function(self._model, "test_function", self._test)
         self._test = None
@@ -180,9 +186,10 @@ class Fitting:
     def _execute(self, *args: Any) -> Any:
         self._put_back()
         steps, fit = self._steps_per_epoch, self._fit
+        left = steps and steps - self._batch
         self.session.suggest_first_step(self._epoch * (steps or 0) + self._batch)
         try:
-            logs = fit.execute(self.session, self._called, args, steps and steps - self._batch)
+            logs = fit.execute(self.session, self._called or self._model.train_function, args, left)
         except BaseException as error:
             if not isinstance(error, fit.out_of_data):  # That is how Keras ends an epoch.
                 self.end(has_failed=True)
@@ -191,9 +198,9 @@ class Fitting:
         return logs
 
     def _validate(self, *args: Any) -> Any:
-        test, self._test = self._test, None
-        private.set_function(self._model, "test_function", test)
-        return self._fit.validate(self.session, test, args)
+        private.set_function(self._model, "test_function", self._test)
+        self._test = None
+        return self._fit.validate(self.session, self._model.test_function, args)
 
     def _stop_if_asked(self) -> None:
         if self.session.teller.should_stop:
@@ -212,4 +219,4 @@ def _fitting_on(callbacks: Any) -> "Fitting | None":
 def _own(function: Any) -> Any:
     """Keras' train function, for which another LayerLens may have stood in already."""
     fitting = getattr(function, "__self__", None)
-    return fitting._train if isinstance(fitting, Fitting) else function
+    return fitting._train() if isinstance(fitting, Fitting) else function
