@@ -162,3 +162,20 @@ def test_a_weight_that_the_step_takes_for_a_constant(tmp_path, force):
     force()
     assert_same_weights(case.train(lens(tmp_path)).get_weights(), plain.get_weights(), ROUNDING)
     assert ll.read(tmp_path).steps == [0, 2, 4, 6]
+
+
+def test_a_loop_around_train_on_batch_under_a_distribution(tmp_path):
+    """Keras lays out the step's results by the variables that exist when it makes the step."""
+    with keras.distribution.DataParallel().scope():
+        model = mlp()
+        model.compile("adam", "mse")
+        callbacks = keras.callbacks.CallbackList([ll.LayerLens(tmp_path)], model=model)
+        with pytest.warns(ll.LayerLensWarning, match="must have run once before"):
+            callbacks.on_train_begin()
+        model.train_on_batch(X, Y)
+        callbacks.on_train_begin()
+        callbacks.on_train_batch_begin(0)
+        model.reset_metrics()
+        loss = model.train_on_batch(X, Y)
+        callbacks.on_train_end()
+    assert ll.read(tmp_path).metrics(1)["loss"] == pytest.approx(loss)

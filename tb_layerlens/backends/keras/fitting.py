@@ -25,6 +25,7 @@ _SECOND = (
     "LayerLens could not see the layers: another LayerLens callback follows this fit already. "
     "This one logs only weights, updates and the loss."
 )
+_NOT_LAID_OUT = "under a distribution, train_on_batch must have run once before on_train_begin"
 _SEEN_BY_ANOTHER = Absence("unseen", "not logged: another LayerLens callback follows this fit")
 
 
@@ -72,7 +73,10 @@ class Fitting:
         self._inner = _fitting_on(callbacks)
         self._outer: Fitting | None = None
         """Those of other LayerLens callbacks. Only the innermost, the first, sees the layers."""
-        model.make_train_function()  # `fit` has, but a loop around `train_on_batch` has not.
+        if model.train_function is None:  # `fit` makes it first, but `train_on_batch` later.
+            if private.backend_of(model) == "jax" and private.device_mesh() is not None:
+                raise LayerLensError(_NOT_LAID_OUT)
+            model.make_train_function()
         self._open()
         if self._inner:
             self._inner._outer = self
