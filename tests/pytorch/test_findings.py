@@ -4,6 +4,7 @@ import ast
 import re
 
 import pytest
+import torch
 from torch import nn
 
 import tb_layerlens as ll
@@ -84,6 +85,16 @@ def test_a_convolutions_width_is_its_channels(tmp_path, channels):
     (found,) = ll.diagnose(tmp_path)
     assert found.rule == "no_progress"
     assert ("whose width is 2" in found.advice) == (channels == 2)
+
+
+def test_an_unused_weight_does_not_make_its_layer_cut_off(tmp_path):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 10))
+    model[1].token = nn.Parameter(torch.zeros(32))
+    Trainer(str(tmp_path), 0).fit(IMAGES, model)
+    (found,) = ll.diagnose(tmp_path)
+    assert (found.rule, found.layer, found.name) == ("no_gradient", "1", "1/token")
+    assert "reaches the output" in found.message
+    assert found.advice.startswith("Look within")
 
 
 @pytest.mark.parametrize(("factor", "rule"), [(0, "no_gradient"), (1e-9, "vanishing_gradient")])

@@ -29,6 +29,7 @@ _FEWEST_STEPS = 10
 _LAST_STEPS = 3
 _NO_LOSS = 1e-6
 _NEARLY_ALL = 0.99
+_CUTS = "stop_gradient, argmax, rounding, a cast to integers or a trip through NumPy"
 
 
 def check(evidence: Evidence) -> Iterator[Suspect]:
@@ -51,18 +52,22 @@ def _absent(evidence: Evidence) -> Iterator[Suspect]:
         if is_early and _is_uncalled(evidence, layer):
             continue
         names, step = listing([key.name for key in keys], 6), min(map(data.absent_since, keys))
-        cut = None
-        if code == DISCONNECTED.code:
-            cut = _first_after(evidence, layer, graded)
+        cut = _first_after(evidence, layer, graded) if code == DISCONNECTED.code else None
+        if code == DISCONNECTED.code and layer in graded:
+            message = f"The gradient reaches the output of {spoken(layer)}, but not {names}"
+            advice = (
+                f"Look within {spoken(layer)} for a weight that is never used, or for {_CUTS}. "
+                "If such a weight should not learn, freeze it."
+            )
+        elif code == DISCONNECTED.code:
             place = f"The gradient gets back as far as {spoken(cut)}. Look in it and just before it"
             message = (
                 f"{spoken(layer)} is trainable but cut off from the loss: no gradient reaches "
                 f"{names}"
             )
             advice = (
-                f"{place if cut else 'Look after it'} for stop_gradient, argmax, rounding, a cast "
-                "to integers, a trip through NumPy, or an output that nothing uses. If the layer "
-                "should not learn, freeze it."
+                f"{place if cut else 'Look after it'} for {_CUTS}. Or nothing may use its output. "
+                "If the layer should not learn, freeze it."
             )
         else:
             message = f"{spoken(layer)} is trainable, but the step asks for no gradient of {names}"
