@@ -14,9 +14,11 @@ from tests.conformance.oracle import (
     as_numpy,
     assert_same_weights,
     assert_stats,
+    both_modes,
     fit,
     fresh,
     mlp,
+    mode,
     normal,
     parts,
 )
@@ -217,6 +219,48 @@ def test_a_tap_in_a_models_own_code(tmp_path):
 
     run = Case(Tapped, parts).check(tmp_path)
     assert run.graph().edges[1:] == [("first", "wave"), ("wave", "out"), ("out", "loss")]
+
+
+def test_a_function_need_not_go_on_with_what_a_tap_returns():
+    def function(x):
+        ll.tap("x", x)
+        square = x * x
+        early = square * 2
+        return early + 3 * ll.tap("square", square)
+
+    found = ll.probe(function, [1.0, 2.0]).activation_gradients
+    assert {name: one.tolist() for name, one in found.items()} == {"x": [10, 20], "square": [5, 5]}
+
+
+@both_modes
+def test_a_gradient_counts_the_uses_before_a_tap_or_a_return(tmp_path, eager):
+    class Pair(layers.Layer):
+        def call(self, x):
+            wave = ops.sin(x)
+            return wave, ops.square(wave)
+
+    class Reusing(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first, self.pair = layers.Dense(2, name="first"), Pair(name="pair")
+
+        def call(self, x):
+            wave, square = self.pair(self.first(x))
+            total = wave + 3 * square
+            prediction = ops.tanh(total)
+            ll.tap("total", total)
+            return prediction
+
+    def by_hand(model, x):
+        seen = Seen()
+        seen["first"] = model.first(x)
+        seen["pair:0"] = ops.sin(seen["first"])
+        seen["pair:1"] = ops.square(seen["pair:0"])
+        seen["total"] = seen["pair:0"] + 3 * seen["pair:1"]
+        return ops.tanh(seen["total"]), seen
+
+    run = Case(Reusing, by_hand, compile=mode(eager)).check(tmp_path)
+    assert run.graph().edges[1:] == [("first", "pair"), ("pair", "total"), ("total", "loss")]
 
 
 def test_comparing_a_live_model_with_its_file(tmp_path):

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import get_opaque_trace_state
 
 from tb_layerlens.backends import hooks
 from tb_layerlens.backends.attributes import Undo
 from tb_layerlens.backends.functions import FunctionCall, TapNames
+from tb_layerlens.backends.jax.catching import Catcher
 from tb_layerlens.backends.jax.cuts import noting_cuts
+from tb_layerlens.backends.jax.listener import OP_TARGETS
 from tb_layerlens.backends.keras.private import value_of
 from tb_layerlens.backends.keras.sightings import is_float
 from tb_layerlens.backends.keras.unchanged import layers_unchanged
@@ -38,13 +39,13 @@ def probe(call: FunctionCall, target: Target | None, options: Options, is_logged
     def forward(token: Any, *values: Any) -> tuple[Any, Any]:
         nonlocal cut_off
         values, cut_off = noting_cuts(values, list(floats))
-        given = leaves | dict(zip(floats, values, strict=True))
+        given = leaves | dict(zip(floats, map(taps.catcher.prepared, values), strict=True))
         arguments = {
             name: jax.tree.map_with_path(lambda at, old, n=name: given.get(label(n, at), old), nest)
             for name, nest in call.arguments.items()
         }
         taps.begin(token)
-        with hooks.Listening(taps), layers_unchanged(_undoing):
+        with hooks.Installed(OP_TARGETS), hooks.Listening(taps), layers_unchanged(_undoing):
             outputs = call.run(arguments)
             total = checked_target(target(outputs), (jax.Array,)) if target else _sum_of(outputs)
         return total.reshape(()), (outputs, list(taps.values.values()))
@@ -93,10 +94,18 @@ class _Taps:
         self.values: dict[str, Any] = {}
         self.gradients: dict[str, Array] = {}
         self.out_of_reach: dict[str, None] = {}
+        self.catcher = Catcher()
         self._names = TapNames((jax.Array,))
 
     def begin(self, token: Any) -> None:
         self._token, self._trace = token, get_opaque_trace_state()
+
+    def bind(self, original: hooks.Original, /, *args: Any, **params: Any) -> Any:
+        result = original(*args, **params)
+        if get_opaque_trace_state() != self._trace:
+            return result
+        with hooks.Listening(None):
+            return jax.tree.map(self.catcher.prepared, result)
 
     def tap(self, name: str, nest: Any, is_attention: bool) -> Any:
         if get_opaque_trace_state() != self._trace:
@@ -106,15 +115,11 @@ class _Taps:
         return jax.tree.map(lambda one: caught.get(id(one), one), nest)
 
     def _catch(self, name: str, array: Any) -> Any:
-        def backward(_: None, gradient: Any) -> tuple[Any, None]:
-            if isinstance(gradient, SymbolicZero):
-                return None, None
+        def receive(gradient: Any) -> None:
             self.gradients[name] = np.array(gradient)
-            return gradient, None
 
         self.values[name] = array
         if not is_float(array):
             return array
-        identity = jax.custom_vjp(lambda one, _: one)
-        identity.defvjp(lambda one, _: (one.value, None), backward, symbolic_zeros=True)
-        return identity(array, self._token)
+        with hooks.Listening(None):
+            return self.catcher.caught(array, self._token, receive)

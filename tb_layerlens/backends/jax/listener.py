@@ -9,19 +9,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, get_opaque_trace_state
 
 from tb_layerlens.backends import hooks
 from tb_layerlens.backends.hooks import Original, Target
+from tb_layerlens.backends.jax.catching import Catcher
 from tb_layerlens.backends.jax.cuts import noting_cuts
 from tb_layerlens.backends.jax.exits import Arrived, Exits
 from tb_layerlens.backends.jax.private import INNER_VJP
-from tb_layerlens.backends.keras import private
+from tb_layerlens.backends.keras import facts, private
 from tb_layerlens.backends.keras.dense.listener import DenseListener, Gradients
 from tb_layerlens.backends.keras.sightings import SeenLoss, Sightings
 from tb_layerlens.backends.random_numbers import StandInRandom
 from tb_layerlens.capture.observed import Batch, Feed
+from tb_layerlens.records.facts import LayerRole
 
 GRADIENT_TARGETS: list[Target] = [
     *((name, jax, name) for name in ("value_and_grad", "grad", "vjp")),
@@ -30,6 +31,8 @@ GRADIENT_TARGETS: list[Target] = [
 OP_TARGETS: list[Target] = [
     ("bind", one, "bind") for one in (Primitive, *Primitive.__subclasses__()) if "bind" in vars(one)
 ]
+_REUSING = (LayerRole.CUSTOM, LayerRole.ATTENTION)
+"""The layers that may use a tensor before they tap or return it."""
 
 
 @dataclass
@@ -52,7 +55,7 @@ class JaxListener(DenseListener, StandInRandom):
         self.variables, self._is_logged = variables, is_logged
         self._trace = get_opaque_trace_state()
         self._held: list[Any] = []
-        self._exits = Exits()
+        self._exits, self._catcher = Exits(), Catcher()
         self._token: Any = None
         """Within a gradient: a number that it is also taken for, so that it reaches all outputs."""
         self._taken: _Taken | None = None
@@ -67,6 +70,9 @@ class JaxListener(DenseListener, StandInRandom):
 
     def bind(self, original: Original, primitive: Any, /, *args: Any, **params: Any) -> Any:
         result = original(primitive, *args, **params)
+        if self._may_be_caught_late():
+            with self.sightings.own_work():
+                result = jax.tree.map(self._catcher.prepared, result)
         self._link(result if isinstance(result, list | tuple) else [result], args)
         return result
 
@@ -218,20 +224,21 @@ class JaxListener(DenseListener, StandInRandom):
             return dynamic[0].value
         return np.float32(getattr(optimizer, "initial_scale", optimizer.loss_scale_factor))
 
+    def _may_be_caught_late(self) -> bool:
+        """Of what an op gives now."""
+        is_followed = self.is_differentiating and self.is_in_own_graph
+        return is_followed and (not self._layers or facts.role_of(self._layers[-1]) in _REUSING)
+
     def _catch(self, tensor: Any, alone: bool) -> tuple[Any, Gradients] | None:
         gradients: Gradients = {}
         own = weakref.ref(self)  # Else a step without jit would hold all its tensors in a cycle.
 
-        def backward(_: None, gradient: Any) -> tuple[Any, None]:
-            if isinstance(gradient, SymbolicZero):
-                return None, None
+        def receive(gradient: Any) -> None:
             if (listener := own()) and listener._taken:
                 gradients[listener._taken.loss] = gradient, False
-            return gradient, None
 
-        identity = jax.custom_vjp(lambda one, _: one)
-        identity.defvjp(lambda one, _: (one.value, None), backward, symbolic_zeros=True)
-        caught = identity(tensor, self._token if self.sightings.settings.watches else 0.0)
+        token = self._token if self.sightings.settings.watches else 0.0
+        caught = self._catcher.caught(tensor, token, receive, alone)
         self._link([caught], [tensor])
         return caught, gradients
 

@@ -97,6 +97,9 @@ class RematListener(JaxListener):
                     if id(source) in gradients:
                         gradients[id(target)] = gradients[id(source)]
 
+    def _may_be_caught_late(self) -> bool:
+        return self._around is None and super()._may_be_caught_late()
+
     def _catch(self, tensor: Any, alone: bool) -> tuple[Any, Gradients] | None:
         """The backward pass has its own trace too, so a gradient is sent to a tensor outside."""
         if self._around is None:
