@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import tb_layerlens as ll
-from tests.conformance.autodiff import Seen, differentiate
+from tests.conformance.autodiff import BACKEND, Seen, differentiate
 from tests.conformance.oracle import (
     BATCH,
     Case,
@@ -261,6 +261,22 @@ def test_a_gradient_counts_the_uses_before_a_tap_or_a_return(tmp_path, eager):
 
     run = Case(Reusing, by_hand, compile=mode(eager)).check(tmp_path)
     assert run.graph().edges[1:] == [("first", "pair"), ("pair", "total"), ("total", "loss")]
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="It is about JAX.")
+def test_a_probe_sets_no_name_scope_since_flax_nnx_would_refuse():
+    class Refusing(layers.Dense):
+        def __setattr__(self, name, value):
+            assert name != "_parent_path" or value is None or not self.built
+            super().__setattr__(name, value)
+
+    layer, x = Refusing(2, name="own"), normal(3, 4)
+    model = keras.Sequential([keras.Input((4,)), layer])
+    layer._parent_path = None  # As it stays in NNX's mode, if all calls were traced.
+    expected = x @ as_numpy(layer.kernel)
+    np.testing.assert_allclose(ll.probe(model, x).outputs, expected, rtol=1e-5)
+    np.testing.assert_allclose(ll.probe(lambda x: model(x), x).outputs, expected, rtol=1e-5)
+    assert layer._parent_path is None
 
 
 def test_comparing_a_live_model_with_its_file(tmp_path):

@@ -115,6 +115,12 @@ def wraps_function(layer: object) -> bool:
     return isinstance(layer, _classes("layers.JaxLayer"))
 
 
+def preset_name_scope(layer: Any) -> None:
+    """Else Keras sets it in the layer's first eager call, which Flax NNX forbids in a gradient."""
+    if vars(layer).get("_parent_path", "") is None and backend_in_use() == "jax":
+        vars(layer)["_parent_path"] = ""
+
+
 def is_softmax(layer: object) -> bool:
     return isinstance(layer, _classes("layers.Softmax"))
 

@@ -27,6 +27,8 @@ def python_state_kept(model: Any) -> Iterator[None]:
     """For a model that is built, since building sets attributes that must stay."""
     with contextlib.ExitStack() as scope, attributes_kept(map(vars, layers_within(model))):
         scope.callback(undoing_global_seed())
+        for layer in layers_within(model):
+            private.preset_name_scope(layer)
         yield
 
 

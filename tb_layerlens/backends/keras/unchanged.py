@@ -41,6 +41,7 @@ class _Keeping:
         # Building sets attributes that must stay.
         if all(one.built for one in layers_within(layer)) and self._is_new(layer):
             self._undos.enter_context(attributes_kept([vars(layer)]))
+            private.preset_name_scope(layer)
         return self._passed_on("layer_call", original, layer, *args, **kw)
 
     def layer_build(self, original: hooks.Original, layer: Any, /, *args: Any, **kw: Any) -> Any:

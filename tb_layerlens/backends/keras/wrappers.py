@@ -14,7 +14,8 @@ def inner_names(layer: Any) -> dict[int, str]:
         return {id(one): name for one, name in found if name}
     if private.wraps_function(layer):
         trees = sys.modules["jax"].tree_util
-        nests = layer.params, layer.state
-        leaves = (pair for nest in nests for pair in trees.tree_leaves_with_path(nest))
+        # In Keras' mode for Flax NNX, a variable is a tree itself.
+        nests, is_leaf = (layer.params, layer.state), lambda one: hasattr(one, "trainable")
+        leaves = (pair for nest in nests for pair in trees.tree_leaves_with_path(nest, is_leaf))
         return {id(one): trees.keystr(path, simple=True, separator=".") for path, one in leaves}
     return {}
