@@ -24,7 +24,7 @@ CROSS_SECTION = [
 @pytest.mark.slow
 def test_the_oldest_tensorflow_and_keras(tmp_path):
     declared = re.search(
-        r'tensorflow = \["tensorflow>=([\d.]+)", "keras>=([\d.]+)"\]',
+        r'tensorflow = \["tensorflow>=([\d.]+)", "keras>=([\d.]+)"',
         (REPOSITORY / "pyproject.toml").read_text(),
     )
     tensorflow, keras = declared.groups()

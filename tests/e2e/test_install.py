@@ -66,12 +66,21 @@ def oldest_setuptools():
     return re.search(r'^requires = \["(setuptools>=[\d.]+)"', text, re.M)[1].replace(">=", "==")
 
 
-def oldest_python():
-    """3.10 where there is one. The oldest NumPy has no build for the newest Pythons."""
+def python_of(version):
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    for python in [shutil.which("python3.10"), *pyenv.glob("versions/3.10*/bin/python")]:
+    for python in [
+        shutil.which(f"python{version}"),
+        *pyenv.glob(f"versions/{version}*/bin/python"),
+    ]:
         if python and subprocess.run([python, "-V"], capture_output=True).returncode == 0:
             return python
+    return None
+
+
+def oldest_python():
+    """3.10 where there is one. The oldest NumPy has no build for the newest Pythons."""
+    if python := python_of("3.10"):
+        return python
     if sys.version_info >= (3, 13):
         pytest.skip("the oldest dependencies need Python 3.10 to 3.12")
     return sys.executable

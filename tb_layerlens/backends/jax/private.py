@@ -7,7 +7,7 @@ from jax._src import api, distributed
 from tb_layerlens.backends.hooks import Target
 
 INNER_VJP: Target = ("vjp", api, "vjp")
-"""From JAX 0.10.2 on, `grad` and `value_and_grad` call this, under whatever name they are known."""
+"""`grad` and `value_and_grad` call this, under whatever name they are known."""
 
 
 def wait_at_barrier(name: str, seconds: float, processes: Sequence[int]) -> None:
