@@ -72,16 +72,16 @@ def call_of(function: Callable[..., Any], x: Any, y: Any, training: bool) -> Fun
 
 def mapped(arguments: Mapping[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
     """With each leaf changed. `change` also gets its name, such as `params:kernel`."""
+    return {name: _mapped(name, nest, change) for name, nest in arguments.items()}
 
-    def within(name: str, nest: Any) -> Any:
-        if isinstance(nest, dict):
-            return {key: within(f"{name}:{key}", part) for key, part in nest.items()}
-        if isinstance(nest, list | tuple) and not _is_list_of_numbers(nest):
-            parts = [within(f"{name}:{at}", part) for at, part in enumerate(nest)]
-            return getattr(nest, "_make", type(nest))(parts)
-        return change(name, nest)
 
-    return {name: within(name, nest) for name, nest in arguments.items()}
+def _mapped(name: str, nest: Any, change: Callable[[str, Any], Any]) -> Any:
+    if isinstance(nest, dict):
+        return {key: _mapped(f"{name}:{key}", part, change) for key, part in nest.items()}
+    if isinstance(nest, list | tuple) and not _is_list_of_numbers(nest):
+        parts = [_mapped(f"{name}:{at}", part, change) for at, part in enumerate(nest)]
+        return getattr(nest, "_make", type(nest))(parts)
+    return change(name, nest)
 
 
 def names_used_by(function: Callable[..., Any]) -> dict[str, Any]:

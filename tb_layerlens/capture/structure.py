@@ -1,12 +1,13 @@
 """A step's structure: its layers, and the data flow between them."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from tb_layerlens.capture.named_outline import NamedCall, NamedOutline
-from tb_layerlens.capture.observed import Argument, Input, loss_name
+from tb_layerlens.capture.observed import Argument, Feed, Input, loss_name
 from tb_layerlens.capture.protocols import Arrays, ModelTree
 from tb_layerlens.records.catalog import weave
 from tb_layerlens.records.facts import LayerRole
@@ -80,20 +81,24 @@ class _Feeder(NamedTuple):
     """For an input of the step, what tells it from others of the same name."""
 
 
+def _feeders(
+    named: NamedOutline, feeds: Mapping[int, Sequence[Feed]], index: int
+) -> Iterator[_Feeder]:
+    """As a closure that calls itself, this would hold the step's tensors in a cycle."""
+    for origin, output in feeds.get(index, ()):
+        if isinstance(origin, Argument):
+            yield _Feeder(origin.name, None, origin)
+        elif call := named.call_at.get(origin):
+            output = min(output, len(call.first.outputs) - 1)
+            yield _Feeder(call.name, named.output_shape(call, output))
+        elif isinstance(event := named.outline.events[origin], Input):
+            layers = [one for one in _feeders(named, feeds, origin) if not one.input]
+            yield from layers or [_Feeder(event.name, named.shape([event.shape]), (origin,))]
+
+
 def _graph(named: NamedOutline, taken: set[str]) -> tuple[tuple[Node, ...], tuple[Edge, ...]]:
-    events, feeds = named.outline.events, named.outline.feeds()
-
-    def feeders(index: int) -> Iterator[_Feeder]:
-        for origin, output in feeds.get(index, ()):
-            if isinstance(origin, Argument):
-                yield _Feeder(origin.name, None, origin)
-            elif call := named.call_at.get(origin):
-                output = min(output, len(call.first.outputs) - 1)
-                yield _Feeder(call.name, named.output_shape(call, output))
-            elif isinstance(event := events[origin], Input):
-                layers = [one for one in feeders(origin) if not one.input]
-                yield from layers or [_Feeder(event.name, named.shape([event.shape]), (origin,))]
-
+    events = named.outline.events
+    feeders = functools.partial(_feeders, named, named.outline.feeds())
     inputs: dict[Hashable, str] = {}
     nodes: dict[str, Node] = {}
     edges: dict[tuple[str, str], Edge] = {}

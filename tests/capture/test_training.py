@@ -1,5 +1,6 @@
 """Every way of running `fit` trains as without LayerLens, and logs the right numbers."""
 
+import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -222,9 +223,13 @@ def test_no_tensor_of_a_logged_step_outlives_it(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Twin, "run", remember)
     counter = keras.callbacks.LambdaCallback(on_train_batch_end=count)
-    fit(Case().model(), lens(tmp_path, every=1, max_snapshot_bytes=0), counter)
+    gc.disable()  # Else it is a matter of luck whether a cycle shows.
+    try:
+        fit(Case().model(), lens(tmp_path, every=1, max_snapshot_bytes=0), counter)
+    finally:
+        gc.enable()
     assert payloads
-    assert alive[1:] == [0] * 4
+    assert alive == [0] * 5
 
 
 @pytest.mark.slow

@@ -115,8 +115,10 @@ class _Taps:
         return jax.tree.map(lambda one: caught.get(id(one), one), nest)
 
     def _catch(self, name: str, array: Any) -> Any:
+        gradients = self.gradients  # With `self`, all the arrays would be held in a cycle.
+
         def receive(gradient: Any) -> None:
-            self.gradients[name] = np.array(gradient)
+            gradients[name] = np.array(gradient)
 
         self.values[name] = array
         if not is_float(array):
