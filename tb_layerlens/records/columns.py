@@ -32,7 +32,7 @@ def pack_narrow_columns(columns: Mapping[str, Array]) -> bytes:
         _ENTRY.pack(_CODES[values.dtype], len(values), len(name)) + name.encode()
         for name, values in columns.items()
     )
-    return b"".join([_SIZE.pack(len(head)), head, *columns.values()])  # type: ignore[list-item]
+    return b"".join([_SIZE.pack(len(head)), head, *columns.values()])  # type: ignore[list-item, unused-ignore]
 
 
 def narrowed(values: Array) -> Array:

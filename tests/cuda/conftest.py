@@ -17,18 +17,21 @@ collect_ignore_glob = [] if CAN_RUN else ["*.py"]
 TRITON = "3.7.1"
 """What the CUDA build of the tested PyTorch comes with."""
 
+if CAN_RUN:
+    import torch
+
+    if not torch.cuda.is_available():  # Collecting the tests imports Triton, if it is there.
+        os.environ["TRITON_INTERPRET"] = "1"
+
 
 @pytest.fixture(autouse=True, scope="session")
 def with_triton():
-    import torch
-
     from tb_layerlens.backends.torch import tiling
 
     with pytest.MonkeyPatch.context() as patch:
         if not importlib.util.find_spec("triton"):
             patch.syspath_prepend(h100.installed_apart(f"triton-{TRITON}", f"triton=={TRITON}"))
         if not torch.cuda.is_available():
-            patch.setenv("TRITON_INTERPRET", "1")
             patch.setenv(placement.FORCE, "1")
             patch.setattr(tiling, "_is_interpreted", True)
         yield
@@ -37,8 +40,6 @@ def with_triton():
 @pytest.fixture(autouse=True)
 def tiled(monkeypatch):
     """The shapes of the tensors that took the short way. No error may end that unseen."""
-    import torch
-
     from tb_layerlens.backends.torch import tiling
 
     def noted(tensor, *arguments):
