@@ -14,7 +14,7 @@ def backend_for(model: Any) -> Any:
     """A back end's `backend` module, which has `Fit` and `probe`, and for TensorFlow `Loop`."""
     if is_module(model):
         return _imported("torch", "modules.probe")
-    name = keras_private.backend_of(model) if keras_private.is_layer(model) else "tensorflow"
+    name = keras_private.backend_of(model)
     if name not in ("tensorflow", "jax", "torch"):
         raise LayerLensError(
             f"Keras' {name} back end is not supported. Use tensorflow, jax or torch."

@@ -1,12 +1,10 @@
 """A cross-section of the capture tests on the oldest TensorFlow and Keras that we declare."""
 
 import re
-import sys
 
 import pytest
-from uv import find_uv_bin
 
-from tests.e2e.test_install import REPOSITORY, call, oldest_python
+from tests.e2e.test_install import REPOSITORY, call, oldest_python, python_with_dependencies
 
 CROSS_SECTION = [
     "conformance/test_models.py::test_convolutions_with_batch_norm",
@@ -29,11 +27,8 @@ def test_the_oldest_tensorflow_and_keras(tmp_path):
     )
     tensorflow, keras = declared.groups()
     oldest = [f"tensorflow=={tensorflow}", f"keras=={keras}"]
-    uv, venv = [find_uv_bin(), "--no-python-downloads"], tmp_path / "venv"
-    call(*uv, "venv", "--python", oldest_python(), venv)
-    needs = ["-r", REPOSITORY / "pyproject.toml", "pytest", "hypothesis"]
-    call(*uv, "pip", "install", "--python", venv, *needs, *oldest)
-    python = venv / ("Scripts" if sys.platform == "win32" else "bin") / "python"
+    needs = ["pytest", "hypothesis", *oldest]
+    python = python_with_dependencies(oldest_python(), tmp_path / "venv", *needs)
     tests = [f"tests/{name}" for name in CROSS_SECTION]
     output = call(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, cwd=REPOSITORY)
     assert re.search(r"^12 passed", output, re.M), output

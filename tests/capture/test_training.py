@@ -1,6 +1,5 @@
 """Every way of running `fit` trains as without LayerLens, and logs the right numbers."""
 
-import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from keras import layers
 
 import tb_layerlens as ll
 from tb_layerlens.backends.tensorflow.tracing.twins import Twin
+from tb_layerlens.capture.garbage import uncollected
 from tests.conformance.oracle import (
     BATCH,
     Case,
@@ -223,11 +223,8 @@ def test_no_tensor_of_a_logged_step_outlives_it(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Twin, "run", remember)
     counter = keras.callbacks.LambdaCallback(on_train_batch_end=count)
-    gc.disable()  # Else it is a matter of luck whether a cycle shows.
-    try:
+    with uncollected():  # Else it is a matter of luck whether a cycle shows.
         fit(Case().model(), lens(tmp_path, every=1, max_snapshot_bytes=0), counter)
-    finally:
-        gc.enable()
     assert payloads
     assert alive == [0] * 5
 

@@ -1,12 +1,11 @@
 """Logs go on, rightly numbered, over fits, compiles and restarts."""
 
-import gc
-
 import keras
 import numpy as np
 import pytest
 
 import tb_layerlens as ll
+from tb_layerlens.capture.garbage import uncollected
 from tb_layerlens.reading.index import list_run
 from tb_layerlens.views.stored_summary import stored_summary
 from tests.conformance.autodiff import BACKEND
@@ -54,11 +53,8 @@ def test_a_new_loss_takes_effect_after_compiling_again(tmp_path, is_logged_again
             histories += fit(model, *callbacks, validation_data=(X, Y)).history.values()
         return histories
 
-    gc.disable()
-    try:
+    with uncollected():
         np.testing.assert_allclose(train(lens(tmp_path)), train(), 1e-5)
-    finally:
-        gc.enable()
 
 
 def test_initial_epoch_sets_the_count_where_no_optimizer_does(tmp_path):

@@ -4,9 +4,8 @@ import os
 import sys
 
 import pytest
-from uv import find_uv_bin
 
-from tests.e2e.test_install import REPOSITORY, call, python_of
+from tests.e2e.test_install import REPOSITORY, call, python_of, python_with_dependencies
 
 TRAIN = """
 import importlib.util, sys, keras, numpy, tb_layerlens as ll
@@ -28,10 +27,6 @@ def test_an_extra_with_its_newest_releases(tmp_path, extra):
     python = python_of("3.13") or (sys.version_info >= (3, 11) and sys.executable)
     if not python:
         pytest.skip("JAX needs Python 3.11.")
-    uv, venv = [find_uv_bin(), "--no-python-downloads"], tmp_path / "venv"
-    call(*uv, "venv", "--python", python, venv)
-    needs = ["-r", REPOSITORY / "pyproject.toml", "--extra", extra]
-    call(*uv, "pip", "install", "--python", venv, *needs)
-    python = venv / ("Scripts" if os.name == "nt" else "bin") / "python"
+    python = python_with_dependencies(python, tmp_path / "venv", "--extra", extra)
     env = os.environ | {"KERAS_BACKEND": extra}
     call(python, "-c", TRAIN, tmp_path / "logs", cwd=REPOSITORY, env=env)

@@ -86,6 +86,14 @@ def oldest_python():
     return sys.executable
 
 
+def python_with_dependencies(python, venv, *more):
+    """That of a new environment. It finds LayerLens itself when it runs in the repository."""
+    uv = [find_uv_bin(), "--no-python-downloads"]
+    call(*uv, "venv", "--python", python, venv)
+    call(*uv, "pip", "install", "--python", venv, "-r", REPOSITORY / "pyproject.toml", *more)
+    return venv / ("Scripts" if os.name == "nt" else "bin") / "python"
+
+
 @pytest.mark.parametrize("source", ["wheel, newest", "git, oldest, no compiler"])
 def test_an_install_writes_reads_and_shows(clone, tmp_path, tensorboard, open_tab, source):
     tripwires = tmp_path / "tripwires"

@@ -111,9 +111,9 @@ def _weakly(function: Any) -> Any:
     reference = weakref.ref(function)
 
     def call(*args: Any) -> Any:
-        if not reference():
+        if not (alive := reference()):
             raise LayerLensError("the model has been compiled again")
-        return reference()(*args)  # type: ignore[misc]
+        return alive(*args)
 
     return call
 

@@ -79,7 +79,8 @@ def targets() -> list[Target]:
 
 
 def backend_of(model: Any) -> str:
-    return "tensorflow" if _is_legacy(model) else backend_in_use()
+    """What is no Keras layer, such as a loop without a model, counts as TensorFlow's."""
+    return backend_in_use() if is_layer(model) and not _is_legacy(model) else "tensorflow"
 
 
 def backend_in_use() -> str:

@@ -1,7 +1,7 @@
 """What a probe asks of a Keras model, on any back end."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,16 @@ def prepare(model: Any, y: Any) -> None:
 @contextlib.contextmanager
 def python_state_kept(model: Any) -> Iterator[None]:
     """For a model that is built, since building sets attributes that must stay."""
-    with contextlib.ExitStack() as scope, attributes_kept(map(vars, layers_within(model))):
+    with contextlib.ExitStack() as scope, layers_kept(list(layers_within(model))):
         scope.callback(undoing_global_seed())
-        for layer in layers_within(model):
+        yield
+
+
+@contextlib.contextmanager
+def layers_kept(layers: Sequence[Any]) -> Iterator[None]:
+    """Their own attributes are put back after a probe's pass."""
+    with attributes_kept(map(vars, layers)):
+        for layer in layers:
             private.preset_name_scope(layer)
         yield
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tb_layerlens.backends import hooks
-from tb_layerlens.backends.attributes import Undo, attributes_kept
+from tb_layerlens.backends.attributes import Undo
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.global_seed import undoing_global_seed
+from tb_layerlens.backends.keras.probing import layers_kept
 from tb_layerlens.backends.keras.tree import layers_within
 
 _HOOKS = ("layer_call", "layer_build")
@@ -40,8 +41,7 @@ class _Keeping:
         self._keep_variables(layer)
         # Building sets attributes that must stay.
         if all(one.built for one in layers_within(layer)) and self._is_new(layer):
-            self._undos.enter_context(attributes_kept([vars(layer)]))
-            private.preset_name_scope(layer)
+            self._undos.enter_context(layers_kept([layer]))
         return self._passed_on("layer_call", original, layer, *args, **kw)
 
     def layer_build(self, original: hooks.Original, layer: Any, /, *args: Any, **kw: Any) -> Any:

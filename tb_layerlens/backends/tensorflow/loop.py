@@ -28,7 +28,7 @@ class Loop:
                 f"model must be one Keras model, but is {model!r}. "
                 "With several, leave it out: each then keeps its own name."
             )
-        backend = keras_private.backend_of(model) if keras_private.is_layer(model) else "tensorflow"
+        backend = keras_private.backend_of(model)
         self._obstacle = "" if backend == "tensorflow" else _OTHER_BACKEND.format(backend)
         is_function = isinstance(train_step, tf.types.experimental.PolymorphicFunction)
         self.subject = model
