@@ -150,14 +150,17 @@ class KerasListener(ABC):
 
     def optimizer_apply(self, original: Original, optimizer: Any, /, *args: Any, **kw: Any) -> Any:
         with self.sightings.own_work():
-            known = self.sightings.optimizers
-            if all(getattr(one, "inner_optimizer", 0) is not optimizer for one in known.values()):
-                known[id(optimizer)] = optimizer
-                self.sightings.before_use(optimizer)
+            self._saw_optimizer(optimizer)
         return original(optimizer, *args, **kw)
 
     def stateless_apply(self, original: Original, optimizer: Any, /, *args: Any, **kw: Any) -> Any:
         return self.optimizer_apply(original, optimizer, *args, **kw)
+
+    def _saw_optimizer(self, optimizer: Any) -> None:
+        known = self.sightings.optimizers
+        if all(getattr(one, "inner_optimizer", 0) is not optimizer for one in known.values()):
+            known[id(optimizer)] = optimizer
+            self.sightings.before_use(optimizer)
 
     def _trained(self) -> set[int]:
         """The ids of the variables whose gradients have been seen."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,13 +16,16 @@ from tb_layerlens.backends.keras.dense.listener import DenseListener, Gradients
 from tb_layerlens.backends.keras.listener import given_to_apply, scale_of_gradients
 from tb_layerlens.backends.keras.outliner import Layouts
 from tb_layerlens.backends.keras.sightings import SeenCall, SeenLoss, SeenTensor, Sightings
+from tb_layerlens.backends.torch.applying import Applying
 from tb_layerlens.backends.torch.arrays import DIALECT
 from tb_layerlens.backends.torch.ops import Ops, tensors_in
+from tb_layerlens.backends.torch.optimizers import parameters_of
 from tb_layerlens.backends.torch.outliner import TorchSlots
 from tb_layerlens.backends.torch.private import (
     ENGINE_TARGET,
     has_storage,
     is_transformed,
+    scale_of,
     version_of,
     without_modes,
 )
@@ -31,6 +34,7 @@ from tb_layerlens.backends.torch.workers import batch_divisor
 BACKWARD_TARGETS: list[Target] = [
     *((name, torch.autograd, name) for name in ("backward", "grad")),
     ENGINE_TARGET,
+    *((f"scaler_{name}", torch.amp.GradScaler, name) for name in ("scale", "step")),
 ]
 
 
@@ -48,13 +52,14 @@ class TorchListener(DenseListener):
         follows_ops: bool,
     ) -> None:
         super().__init__(sightings)
-        self._variables = {id(private.value_of(one)): one for one in variables}
+        self.variables = {id(private.value_of(one)): one for one in variables}
         self._slots, self._layouts = slots, Layouts(DIALECT)
         self.follows_ops, self._is_applying = follows_ops and bool(slots), False
         self.has_applied = False
         """Whether an optimizer has begun to change weights."""
         self.has_own_optimizer = False
         """Whether that was one of PyTorch's, and not one of Keras'."""
+        self._applying = Applying(is_logged=bool(slots))
         self._loss: SeenLoss | None = None
         self._scope = contextlib.ExitStack()
         self._by_storage: dict[Hashable, list[SeenTensor]] = defaultdict(list)
@@ -77,8 +82,13 @@ class TorchListener(DenseListener):
         return hooks.listener() is self
 
     @contextlib.contextmanager
-    def active(self, installed: hooks.Installed) -> Iterator[None]:
+    def active(
+        self, installed: hooks.Installed, before_use: Callable[[Any], None]
+    ) -> Iterator[None]:
         with self._scope, installed, hooks.Listening(self):
+            # It leads to the step's tensors, which would be left in a cycle.
+            self._scope.callback(setattr, self.sightings, "before_use", self.sightings.before_use)
+            self.sightings.before_use = before_use
             self._scope.enter_context(register_optimizer_step_pre_hook(self._before_own_optimizer))
             if self.follows_ops:
                 self._scope.enter_context(Ops(self))
@@ -88,12 +98,12 @@ class TorchListener(DenseListener):
         with self._going_back(tensors) as loss:
             original(tensors, *args, **kwargs)
         with self.sightings.own_work():
-            loss.variables = [v for v in self._variables.values() if v.trainable]
-            self._keep(loss, (private.value_of(v).grad for v in loss.variables))
+            loss.variables = [v for v in self.variables.values() if v.trainable]
+            self._arrive(loss, (private.value_of(v).grad for v in loss.variables))
 
     def grad(self, original: Original, outputs: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
         given = [inputs] if isinstance(inputs, torch.Tensor) else inputs
-        variables = [self._variables.get(id(one)) for one in given]
+        variables = [self.variables.get(id(one)) for one in given]
         if not any(one is not None for one in variables):  # As for a gradient penalty.
             with hooks.Listening(None):
                 return original(outputs, inputs, *args, **kw)
@@ -102,7 +112,7 @@ class TorchListener(DenseListener):
         with self.sightings.own_work():
             pairs = [(v, g) for v, g in zip(variables, gradients, strict=True) if v is not None]
             loss.variables = [variable for variable, _ in pairs]
-            self._keep(loss, (gradient for _, gradient in pairs))
+            self._arrive(loss, (gradient for _, gradient in pairs))
         return gradients
 
     def run_backward(self, original: Original, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -119,34 +129,50 @@ class TorchListener(DenseListener):
         self._keep(loss, [private.value_of(one).grad for one in variables])
 
     def optimizer_apply(self, original: Original, optimizer: Any, /, *args: Any, **kw: Any) -> Any:
-        """A backward pass fills every gradient on its way. Those applied are the loss's own."""
-        with self.sightings.own_work():
-            if original.__name__ == "apply" and self._slots:
-                self._saw_applied(optimizer, given_to_apply(optimizer, *args, **kw))
-            applied = args[1] if len(args) > 1 else kw.get("trainable_variables")
-            loss = next((s for s in reversed(self.sightings.seen) if isinstance(s, SeenLoss)), None)
-            if loss and applied is not None and not self._is_applying:
-                wanted = set(map(id, applied))
-                kept = [at for at, one in enumerate(loss.variables) if id(one) in wanted]
-                loss.gradients = [loss.gradients[at] for at in kept if self._slots]
-                loss.variables = [loss.variables[at] for at in kept]
-        was_applying, self._is_applying, self.has_applied = self._is_applying, True, True
+        was_applying, self.has_applied = self._is_applying, True
+        if original.__name__ == "apply":  # The other methods call it.
+            self._is_applying = True
+            with self.sightings.own_work():
+                if not was_applying:
+                    self._saw_applied(optimizer, given_to_apply(optimizer, *args, **kw))
         try:
             return super().optimizer_apply(original, optimizer, *args, **kw)
         finally:
             self._is_applying = was_applying
 
+    def scaler_scale(self, original: Original, scaler: Any, outputs: Any) -> Any:
+        with hooks.Listening(None):
+            scaled = original(scaler, outputs)
+        if scaler.is_enabled():
+            with self.sightings.own_work():
+                self._scaling = scaled, outputs, scale_of(scaler).clone(), True
+        return scaled
+
+    def scaler_step(
+        self, original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """After an overflow the optimizer itself is not called."""
+        self._before_own_optimizer(optimizer)
+        with hooks.Listening(None):
+            return original(scaler, optimizer, *args, **kwargs)
+
     def _saw_applied(self, optimizer: Any, pairs: Sequence[tuple[Any, Any]]) -> None:
+        self._applying.apply(pairs)
         variables = [variable for _, variable in pairs]
-        if loss := self._hidden_loss(optimizer, variables):
+        if self._slots and (loss := self._hidden_loss(optimizer, variables)):
             loss.variables, loss.scale = variables, scale_of_gradients(optimizer)
             tensor = private.keras_ops().convert_to_tensor
             self._keep(loss, (None if one is None else tensor(one) for one, _ in pairs))
             self.sightings.seen.append(loss)
 
-    def _before_own_optimizer(self, *_: Any) -> None:
-        if self.hears_ops:
-            self.has_applied = self.has_own_optimizer = True
+    def _before_own_optimizer(self, optimizer: Any, *_: Any) -> None:
+        if not self.hears_ops:
+            return
+        self.has_applied = self.has_own_optimizer = True
+        with self.sightings.own_work():
+            self._saw_optimizer(optimizer)
+            held = ((one.grad, self.variables.get(id(one))) for one in parameters_of(optimizer))
+            self._applying.apply([pair for pair in held if pair[1] is not None])
 
     def before_change(self, tensor: Any) -> None:
         """Outputs are copied only if the step is about to change them in place."""
@@ -186,6 +212,11 @@ class TorchListener(DenseListener):
         for port, gradients in (*ports, *self._heads()):
             masks.setdefault(id(gradients), []).append(port.mask)
         return masks
+
+    def _arrive(self, loss: SeenLoss, gradients: Iterable[Any]) -> None:
+        arrived = list(gradients) if self._slots else []
+        self._keep(loss, arrived)
+        self._applying.add(loss, arrived)
 
     def _keep(self, loss: SeenLoss, gradients: Iterable[Any]) -> None:
         if self._slots:

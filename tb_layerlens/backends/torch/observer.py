@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
+
 from tb_layerlens.backends import hooks, random_numbers
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.dense.observer import (
@@ -27,11 +30,12 @@ from tb_layerlens.backends.torch.history import (
     undoing_passes,
 )
 from tb_layerlens.backends.torch.listener import BACKWARD_TARGETS, TorchListener
+from tb_layerlens.backends.torch.optimizers import counts_of, rate_of
 from tb_layerlens.backends.torch.outliner import TorchOutliner, TorchSlots
 from tb_layerlens.backends.torch.private import local_part, worker, workers
 from tb_layerlens.backends.torch.workers import own_part
 from tb_layerlens.capture.device.shortage import TooLargeError
-from tb_layerlens.capture.observed import Feed, ObservedStep
+from tb_layerlens.capture.observed import Feed, Numbers, ObservedStep
 from tb_layerlens.capture.protocols import NoHistory
 from tb_layerlens.failures import cause_of
 from tb_layerlens.records.measurement import BROKEN_OFF
@@ -141,7 +145,7 @@ class TorchObserver(DenseObserver):
             return self._step(data), error
         if not why:
             try:
-                with listener.active(self._hooks[logged, is_own_pass]):
+                with listener.active(self._hooks[logged, is_own_pass], self._before_use(observed)):
                     logs = self._step(data)
             except Exception as error:
                 is_full = self.arrays.is_out_of_memory(error)
@@ -180,6 +184,31 @@ class TorchObserver(DenseObserver):
             return logs, self._complete(observed, seen, data, logs, totals)
         except Exception as error:
             return logs, error
+
+    def _before_use(self, observed: ObservedStep) -> Callable[[Any], None]:
+        """The step may train with other optimizers than the model's, which is then left idle."""
+        met: list[Any] = []
+
+        def before_use(thing: Any) -> None:
+            if private.is_layer(thing) or thing in met or not (old := observed.unread):
+                return
+            observed.unread = new = self._numbers_of([thing])
+            if met:
+                rate = new.learning_rate if old.learning_rate is None else old.learning_rate
+                observed.unread = Numbers((), rate, {**old.counts_before, **new.counts_before}, {})
+            met.append(thing)
+
+        return before_use
+
+    def _count_of(self, optimizer: Any) -> Any:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            return super()._count_of(optimizer)
+        return _as_array(next(counts_of(optimizer), 0))
+
+    def _rate_of(self, optimizer: Any, logged: bool) -> Any:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            return super()._rate_of(optimizer, logged)
+        return _as_array(rate_of(optimizer))
 
     def _as_far_as_it_got(
         self, observed: ObservedStep, listener: TorchListener, slots: TorchSlots | None, data: Any
@@ -223,6 +252,10 @@ class TorchObserver(DenseObserver):
 
         outliner = TorchOutliner(sightings, slots)
         return outline_of(sightings, outliner, feeds, False, listener.follows_ops)
+
+
+def _as_array(number: Any) -> Any:
+    return np.asarray(number) if isinstance(number, int | float) else number
 
 
 def _own_part_of(variable: Any) -> Any:

@@ -114,7 +114,7 @@ class DenseObserver(ABC):
         self._observed = ObservedStep()
 
     def counts(self) -> Counts:
-        return {key: int(self.number(one)) for key, one in self._counters().items()}
+        return {key: int(self.total(one)) for key, one in self._counts(self.optimizers).items()}
 
     def loss_scale(self) -> LossScale | None:
         found = next(filter(None, map(private.loss_scale, self.optimizers)), None)
@@ -137,14 +137,25 @@ class DenseObserver(ABC):
         """Keras' running total of the loss, and its count."""
         return self._send_for_all(private.loss_totals(self.settings.names.model))
 
-    def _counters(self) -> dict[Hashable, Any]:
-        counters = ((one, private.batches_seen(one)) for one in self.optimizers)
-        return {weakref.ref(one): counter for one, counter in counters if counter is not None}
+    def _counts(self, optimizers: Sequence[Any]) -> dict[Hashable, Any]:
+        counts = ((one, self._count_of(one)) for one in optimizers)
+        return {weakref.ref(one): count for one, count in counts if count is not None}
+
+    def _count_of(self, optimizer: Any) -> Any:
+        counter = private.batches_seen(optimizer)
+        return None if counter is None else self.value_of(counter)
+
+    def _numbers_of(self, optimizers: Sequence[Any]) -> Numbers:
+        """Their rate and their counts, before a logged step changes those."""
+        rate = self._learning_rate(optimizers, logged=True)
+        counts = {key: self._number_now(one) for key, one in self._counts(optimizers).items()}
+        return Numbers((), None if rate is None else self._number_now(rate), counts, {})
 
     def _before(self, logged: bool, is_again: bool, all_weights: bool) -> ObservedStep:
         """What must be read before the step runs."""
-        observed, rate = ObservedStep(), self._learning_rate(logged)
-        self._rate = None if logged or rate is None else self.send_for(rate)
+        observed = ObservedStep()
+        rate = None if logged else self._learning_rate(self.optimizers, logged)
+        self._rate = None if rate is None else self.send_for(rate)
         if logged:
             if self._variables is None or all_weights:
                 layers = layers_within(self.settings.names.model)
@@ -158,10 +169,7 @@ class DenseObserver(ABC):
             observed.weights_before = dict(zip(map(id, variables), values, strict=True))
             if keeper.fallback:
                 self._report(keeper.fallback)
-            counts = {k: self._number_now(self.value_of(v)) for k, v in self._counters().items()}
-            observed.unread = Numbers(
-                (), None if rate is None else self._number_now(rate), counts, {}
-            )
+            observed.unread = self._numbers_of(self.optimizers)
         return observed
 
     def _number_now(self, value: Any) -> Any:
@@ -223,15 +231,18 @@ class DenseObserver(ABC):
             self._causes.add(cause_of(error))
             self.failures.append(error)
 
-    def _learning_rate(self, logged: bool) -> Any:
+    def _learning_rate(self, optimizers: Sequence[Any], logged: bool) -> Any:
+        wanted = () if self.settings.is_validation else optimizers
+        rates = (self._rate_of(one, logged) for one in wanted)
+        return next((one for one in rates if one is not None), None)
+
+    def _rate_of(self, optimizer: Any, logged: bool) -> Any:
         """A schedule takes too long to work out on every step."""
-        for optimizer in () if self.settings.is_validation else self.optimizers:
-            rate = private.learning_rate(optimizer)
-            if private.is_variable(rate):
-                return self.value_of(rate)
-            if logged and hasattr(rate, "get_config"):
-                inner = private.inner_optimizer(optimizer)
-                applied = self.value_of(private.batches_seen(inner))
-                now = rate(applied // (inner.gradient_accumulation_steps or 1))
-                return private.keras_ops().convert_to_tensor(now)
+        rate = private.learning_rate(optimizer)
+        if private.is_variable(rate):
+            return self.value_of(rate)
+        if logged and hasattr(rate, "get_config"):
+            accumulates = private.inner_optimizer(optimizer).gradient_accumulation_steps
+            now = rate(self._count_of(optimizer) // (accumulates or 1))
+            return private.keras_ops().convert_to_tensor(now)
         return None

@@ -9,12 +9,13 @@ from tb_layerlens.backends.torch import private
 from tb_layerlens.backends.torch.arrays import TorchArrays
 from tb_layerlens.backends.torch.modules import habits
 from tb_layerlens.backends.torch.modules.listener import ModuleListener
-from tb_layerlens.backends.torch.modules.optimizers import Optimizers, parameters_of
+from tb_layerlens.backends.torch.modules.optimizers import Optimizers
 from tb_layerlens.backends.torch.modules.outliner import Outliner
 from tb_layerlens.backends.torch.modules.replay import OneStepHistory
 from tb_layerlens.backends.torch.modules.sightings import Phase
 from tb_layerlens.backends.torch.modules.step import Setting, Step
 from tb_layerlens.backends.torch.modules.tree import ModuleTree
+from tb_layerlens.backends.torch.optimizers import parameters_of
 from tb_layerlens.capture.observed import ObservedStep, Outline, SpoiltGradients
 from tb_layerlens.capture.protocols import Counts, History, LossScale
 from tb_layerlens.capture.recorder import Recorder

@@ -3,12 +3,13 @@
 import functools
 import gc
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tb_layerlens.backends.torch.modules.tree import ModuleTree, Weight
+from tb_layerlens.backends.torch.optimizers import counts_of, parameters_of
 from tb_layerlens.capture.protocols import Counts
 
 
@@ -97,8 +98,8 @@ class Optimizers:
     def read_count(self) -> None:
         """Before the first update. Reading it later would wait for a device."""
         if self._counts is None and (primary := self.primary) is not None:
-            steps = [one["step"] for one in primary.state.values() if "step" in one]
-            self._counts = {weakref.ref(primary): int(max(map(float, steps), default=0))}
+            steps = max(map(float, counts_of(primary)), default=0)
+            self._counts = {weakref.ref(primary): int(steps)}
 
     def note_update(self, optimizer: Any) -> None:
         """Plain SGD keeps no count, so that nothing could be resumed from ours."""
@@ -106,10 +107,6 @@ class Optimizers:
             self._counts[key] += 1
             if self._counts[key] == 1 and not any("step" in s for s in optimizer.state.values()):
                 self._counts = {}
-
-
-def parameters_of(optimizer: Any) -> Iterator[Any]:
-    return (one for group in optimizer.param_groups for one in group["params"])
 
 
 def _alive(references: Sequence[Any]) -> list[Any]:

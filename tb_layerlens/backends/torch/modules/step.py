@@ -16,11 +16,12 @@ from tb_layerlens.backends.torch.arrays import TorchArrays, send_for
 from tb_layerlens.backends.torch.modules import autograd_graph, replay, weight_gradients
 from tb_layerlens.backends.torch.modules.keeping import named_tensors
 from tb_layerlens.backends.torch.modules.listener import ModuleListener
-from tb_layerlens.backends.torch.modules.optimizers import Optimizers, parameters_of
+from tb_layerlens.backends.torch.modules.optimizers import Optimizers
 from tb_layerlens.backends.torch.modules.quiet import FailsQuietly
 from tb_layerlens.backends.torch.modules.replay import KeptPass, OneStepHistory
 from tb_layerlens.backends.torch.modules.sightings import Pass, Phase
 from tb_layerlens.backends.torch.modules.tree import ModuleTree, Node, Weight
+from tb_layerlens.backends.torch.optimizers import parameters_of, rate_of
 from tb_layerlens.backends.torch.reducing import Reducer
 from tb_layerlens.backends.torch.workers import batch_divisor
 from tb_layerlens.capture.device.keeping import WeightKeeper
@@ -224,7 +225,7 @@ class Step(FailsQuietly):
             setting.optimizers.read_count()
             self.counts_before = self.counts_before or setting.optimizers.counts()
             if optimizer is setting.optimizers.primary or not self.learning_rate:
-                rate = optimizer.param_groups[0].get("lr")
+                rate = rate_of(optimizer)
                 self.learning_rate = None if rate is None else send_for(rate)
             if self.heard and is_going_back:
                 own = list(parameters_of(optimizer))
