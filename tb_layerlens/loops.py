@@ -10,6 +10,7 @@ from tb_layerlens.backends.choosing import (
     is_module,
     is_plain_function,
     lens_class,
+    loop_class,
 )
 from tb_layerlens.backends.functions import call_of
 from tb_layerlens.capture.handle import Handle
@@ -27,14 +28,15 @@ T = TypeVar("T")
 def watch(
     train_step: Callable[P, T], log_dir: PathLike = "logs", model: Any = None, **options: Any
 ) -> WatchedStep[P, T]:
-    """Logs a hand-written `GradientTape` loop, eager or in a `tf.function`.
+    """Logs a hand-written training step of TensorFlow, or of Keras' models on JAX or PyTorch.
 
         with ll.watch(train_step, "logs/run1", model) as step:
             for batch in data:
                 step(batch)  # the same arguments and result as train_step
 
-    Names start below `model`; without it, the outermost models keep their own names. The other
-    options are those of `LayerLens`.
+    On JAX the step must be jitted, and take and return the weights. Names start below `model`;
+    without it, the outermost models keep their own names. The other options are those of
+    `LayerLens`.
     """
     checked = checked_options(log_dir, **options)
     if checked.every == "epoch":
@@ -44,7 +46,11 @@ def watch(
             f"train_step must be callable, but is {train_step!r}. "
             "Pass the function itself: ll.watch(train_step, log_dir)."
         )
-    return WatchedStep(train_step, backend_for(None).Loop(train_step, model, checked))
+    if is_module(model):
+        raise TypeError(
+            "model must be Keras'. For a torch.nn.Module, use ll.attach(model, log_dir)."
+        )
+    return WatchedStep(train_step, loop_class(train_step, model)(train_step, model, checked))
 
 
 @takes_options
@@ -78,7 +84,8 @@ def attach(
     if not is_module(module):
         raise TypeError(
             f"module must be a torch.nn.Module, but is {type(module).__name__}. For several, "
-            "pass an nn.ModuleDict of them. For a Keras model, pass ll.LayerLens(log_dir) to fit."
+            "pass an nn.ModuleDict of them. For a Keras model, pass ll.LayerLens(log_dir) to fit, "
+            "or wrap your own step in ll.watch."
         )
     given = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     given = [] if optimizer is None else given

@@ -1,6 +1,7 @@
 """The one place that picks a back end, and imports its framework."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -11,15 +12,28 @@ from tb_layerlens.errors import LayerLensError, install_hint
 
 
 def backend_for(model: Any) -> Any:
-    """A back end's `backend` module, which has `Fit` and `probe`, and for TensorFlow `Loop`."""
+    """A back end's `backend` module, which has `Fit` and `probe`."""
     if is_module(model):
         return _imported("torch", "modules.probe")
+    return _imported(_supported(keras_private.backend_of(model)), "backend")
+
+
+def loop_class(train_step: Callable[..., Any], model: Any) -> Any:
+    """Without a model it goes by Keras' back end, unless the step is TensorFlow's."""
     name = keras_private.backend_of(model)
+    if not keras_private.is_layer(model):
+        is_tensorflows = "tensorflow" in FunctionCall(train_step, {"model": model}, 0).packages()
+        keras = keras_private.backend_in_use()
+        name = keras if keras in ("jax", "torch") and not is_tensorflows else name
+    return _imported(_supported(name), "loop").Loop
+
+
+def _supported(name: str) -> str:
     if name not in ("tensorflow", "jax", "torch"):
         raise LayerLensError(
             f"Keras' {name} back end is not supported. Use tensorflow, jax or torch."
         )
-    return _imported(name, "backend")
+    return name
 
 
 def _imported(name: str, module: str) -> Any:

@@ -32,7 +32,7 @@ class _Patch:
 
 _thread = _Thread()
 _lock = threading.Lock()
-_patches: dict[Target, _Patch] = {}
+_patches: dict[tuple[Target, object], _Patch] = {}
 
 
 def listener() -> object:
@@ -69,9 +69,9 @@ class Installed:
         mark: Callable[[Any], object] = id,
         make: Callable[[str, Original], Original] | None = None,
     ) -> None:
-        self._mark, self._make = mark, make or _stand_in
+        self._mark, self._make = mark, make or stand_in
         with _lock:
-            self._patches = [_patches.setdefault(one, _Patch(*one)) for one in targets]
+            self._patches = [_patches.setdefault((one, make), _Patch(*one)) for one in targets]
 
     def __enter__(self) -> None:
         with _lock:
@@ -97,12 +97,12 @@ class Installed:
                         setattr(patch.owner, patch.attribute, patch.original)
 
 
-def _stand_in(hook: str, original: Original) -> Original:
+def stand_in(hook: str, original: Original) -> Original:
     @functools.wraps(original)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def heard(*args: Any, **kwargs: Any) -> Any:
         handler = getattr(_thread.listener, hook, None)
         if handler is None:
             return original(*args, **kwargs)
         return handler(original, *args, **kwargs)
 
-    return stand_in
+    return heard

@@ -1,8 +1,7 @@
 """The wrapper that `watch` puts around a hand-written training step."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast
 
 from tb_layerlens.capture.handle import Handle
 from tb_layerlens.capture.recorder import Recorder
@@ -13,6 +12,8 @@ from tb_layerlens.failures import Failures
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_CLOSED = "the step was called after its `with` block"
+
 
 class Loop(Protocol):
     """A back end's part in watching one step function."""
@@ -20,10 +21,12 @@ class Loop(Protocol):
     recorder: Recorder
     subject: Any
     """What the step count belongs to. None if nothing outlives the watching."""
-    out_of_data: tuple[type[BaseException], ...]
 
     def before_call(self, args: Any, kwargs: Any) -> str:
         """Why this call cannot be logged, if so."""
+
+    def run(self, session: Session, args: Any, kwargs: Any) -> Any:
+        """Calls the step through the session."""
 
 
 class WatchedStep(Handle, Generic[P, T]):
@@ -37,10 +40,16 @@ class WatchedStep(Handle, Generic[P, T]):
         super().__init__(Session(loop.recorder, options, failures, subject), failures)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        step = functools.partial(self._train_step, *args, **kwargs)
-        obstacle = self._loop.before_call(args, kwargs)
-        if self._is_closed or obstacle:
-            cause = obstacle or "the step was called after its `with` block"
-            self._failures.report("log a step", LayerLensError(cause))
-            return step()
-        return self._session.run(step, out_of_data=self._loop.out_of_data)
+        try:
+            obstacle = _CLOSED if self._is_closed else self._loop.before_call(args, kwargs)
+            failure: Exception | None = LayerLensError(obstacle) if obstacle else None
+        except Exception as error:
+            failure = error
+        if not failure:
+            return cast(T, self._loop.run(self._session, args, kwargs))
+        if isinstance(failure, LayerLensError):
+            self._failures.report("log a step", failure)
+            return self._train_step(*args, **kwargs)
+        result = self._train_step(*args, **kwargs)  # If this raises too, the error was its own.
+        self._failures.report("log a step", failure)
+        return result

@@ -196,10 +196,15 @@ def test_variables_that_are_passed_to_the_step(tmp_path):
     assert [run.stats(name, "update", step).mean for step, name in enumerate("ab")] == [-1, -3]
 
 
-def test_a_model_on_another_back_end_is_told_so(tmp_path, monkeypatch):
-    model = keras.layers.Identity()
-    with monkeypatch.context() as patch:
-        patch.setattr(keras.backend, "backend", lambda: "jax")
-        step = ll.watch(lambda x: x + 1, tmp_path, model)
-    with step, pytest.warns(ll.LayerLensWarning, match="the model runs on jax"):
-        assert step(1) == 2
+def test_a_step_of_tensorflow_beside_keras_on_another_back_end(tmp_path, monkeypatch):
+    w = tf.Variable(2.0, name="w")
+
+    def train_step():
+        with tf.GradientTape() as tape:
+            loss = w * w
+        w.assign_sub(0.25 * tape.gradient(loss, w))
+
+    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    with ll.watch(train_step, tmp_path, strict=True) as step:
+        step()
+    assert ll.read(tmp_path).stats("w", "update", 0).mean == -1

@@ -243,11 +243,12 @@ class NumpyObserver:
 
 
 class Loop:
-    out_of_data = (StopIteration,)
-
     def __init__(self, network, options):
         self.subject, names = network, Names(NumpyTree(), network)
         self.recorder = Recorder(names, NumpyArrays(), NumpyObserver(network), options)
 
     def before_call(self, args, kwargs):
         return ""
+
+    def run(self, session, args, kwargs):
+        return session.run(lambda: self.subject.train_step(*args, **kwargs))

@@ -18,7 +18,7 @@ def examples_of(page, pytorch=False):
         block
         for block in blocks(page)
         if _needs_pytorch(page, block) == pytorch
-        and not block.comment.startswith("not run: ")
+        and not block.comment.startswith(("not run: ", "on "))
         and (block.language == "python" or block.comment == "printed" or _commands(block))
     ]
 
@@ -39,6 +39,13 @@ def run_examples(page, names, pytorch=False):
         for arguments in _commands(block):
             # 1 is an answer: a finding, or a difference.
             assert cli.main(arguments) in (0, 1), f"layerlens {shlex.join(arguments)}"
+
+
+def run_examples_on(backend, page, names):
+    """Those that are marked as for that back end of Keras."""
+    for block in blocks(page):
+        if block.comment == f"on {backend}":
+            _execute(page, block, names)
 
 
 def _execute(page, block, names):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from tb_layerlens.backends.jax.arrays import DIALECT
+from tb_layerlens.backends.jax.jitting import Jitted
 from tb_layerlens.backends.jax.twins import Twin
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.returned import mean_loss, scaler_state
@@ -62,15 +63,14 @@ class Execution:
             return jax.tree.map(lambda one: one[-1], logs), state, vectors
 
         self._twin, self._is_stacked = twin, is_stacked
-        self._function = jax.jit(steps, donate_argnums=0, out_shardings=twin.out_shardings)
+        self._function = Jitted(steps, twin.jitting, donates=True)
 
     def try_out(self, state: Any, data: Any) -> None:
         """Traces it for later calls. If that fails, there are other ways to run the steps."""
         self._function.trace(state, data)
 
     def __call__(self, state: Any, data: Any) -> tuple[Any, Any, _Vectors]:
-        found: tuple[Any, Any, _Vectors] = self._function(self._twin.spared(state), data)
-        return found
+        return self._function(self._twin.spared(state), data)
 
     def observed(self, vectors: _Vectors, data: Any, arrays: Arrays) -> ObservedStep:
         """The numbers set out for the host, and nothing waits for them yet."""

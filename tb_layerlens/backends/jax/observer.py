@@ -9,6 +9,7 @@ import jax
 from tb_layerlens.backends.jax.arrays import JaxArrays, copy_of
 from tb_layerlens.backends.jax.executions import Execution, batch_at
 from tb_layerlens.backends.jax.history import JaxHistory
+from tb_layerlens.backends.jax.jitting import Jitting, as_in_fit
 from tb_layerlens.backends.jax.processes import processes
 from tb_layerlens.backends.jax.twins import Look, Step, Twin, checked_twins
 from tb_layerlens.backends.keras import private
@@ -34,13 +35,19 @@ class JaxObserver(DenseObserver):
     """`step` is the Python function; `groups` gives the variables of each part of its state."""
 
     def __init__(
-        self, settings: Settings, step: Step, groups: Callable[[], Sequence[Any]], is_jitted: bool
+        self,
+        settings: Settings,
+        step: Step,
+        groups: Callable[[], Sequence[Any]],
+        is_jitted: bool,
+        jitting: Callable[[Any, Any], Jitting] = as_in_fit,
     ) -> None:
         super().__init__(settings, JaxArrays(self.value_of))
         everyone = processes()
         self.worker, self.workers = everyone.index(jax.process_index()), len(everyone)
         self.sharing = Sharing(is_mirrored=self.workers > 1)
         self._step, self._groups, self._is_jitted = step, groups, is_jitted
+        self._jitting = jitting
         model = settings.names.model
         self._kept = JaxHistory(model, is_jitted, self.arrays, self._run_again, self._end_replay)
         self.history = self._kept
@@ -60,6 +67,10 @@ class JaxObserver(DenseObserver):
             groups = enumerate(self._groups())
             self._places = {id(v): (group, at) for group, own in groups for at, v in enumerate(own)}
         self._state, self._is_held = state, state is not None
+
+    def forget_places(self) -> None:
+        """Before a step whose state has other groups."""
+        self._places = {}
 
     def value_of(self, variable: Any) -> Any:
         """Between the steps of an epoch, Keras' variables are empty or out of date."""
@@ -210,7 +221,7 @@ class JaxObserver(DenseObserver):
         del found
         if not failure:
             self._make_room(observed)
-            failure = self._do_with_less(data) if twin.takes_state else TooLargeError()
+            failure = self._do_with_less(data) if twin.is_on_device else TooLargeError()
         self._state = state = undo() if undo and _is_lost(state) else state
         key = next(key for key, one in self._twins.items() if one is twin)
         del self._twins[key]
@@ -245,7 +256,8 @@ class JaxObserver(DenseObserver):
         error, tries = self._failed.get(key, (Exception(), 0))
         if tries < _MOST_TRIES:
             try:
-                twin, light = checked_twins(self._look(logged, thoroughly), self._own, state, data)
+                look = self._look(logged, thoroughly)._replace(jitting=self._jitting(state, data))
+                twin, light = checked_twins(look, self._own, state, data)
             except Exception as new:
                 error, tries = (
                     new,
@@ -263,7 +275,7 @@ class JaxObserver(DenseObserver):
 
 def _kind_of(data: Any) -> tuple[object, ...]:
     arrays, tree = jax.tree.flatten(data)
-    return (tree, *((one.shape, one.dtype) for one in arrays))
+    return (tree, *((x.shape, x.dtype) if hasattr(x, "shape") else type(x) for x in arrays))
 
 
 def _is_lost(state: Any) -> bool:

@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from tb_layerlens.backends import hooks, random_numbers
 from tb_layerlens.backends.jax.arrays import DIALECT, free_bytes
+from tb_layerlens.backends.jax.jitting import Jitted, Jitting
 from tb_layerlens.backends.jax.listener import GRADIENT_TARGETS, OP_TARGETS
 from tb_layerlens.backends.jax.remat import REMAT_TARGETS, RematListener
 from tb_layerlens.backends.jax.stacks import StackingSlots
@@ -37,6 +38,8 @@ class Look(NamedTuple):
     settings: Settings
     arrays: Arrays
     is_logged: bool
+    jitting: Jitting | None = None
+    """Of a step that gets twins."""
 
     def run(
         self, state: Any, data: Any, is_twin: bool, is_again: bool = False
@@ -58,7 +61,7 @@ class Look(NamedTuple):
                 listener.take_outer()
                 return losses_in(listener.sightings)
             feeds = listener.feeds(name_batch(data, DIALECT))
-            slots = StackingSlots if is_twin and private.device_mesh() is None else DenseSlots
+            slots = StackingSlots if self.jitting and not self.jitting.is_sharded else DenseSlots
             outliner = Outliner(listener.sightings, slots(self.arrays, self.settings))
             return outline_of(listener.sightings, outliner, lambda: feeds, is_reused=is_twin)
 
@@ -87,14 +90,11 @@ class Twin:
             return logs, state, (given_out, list(found.losses))
 
         is_placed = [isinstance(one, jax.Array) for one in jax.tree.leaves(data)]
-        is_distributed = private.device_mesh() is not None
-        shardings = jax.tree.map(lambda one: one.sharding, state) if is_distributed else None
-        self.takes_state = look.settings.on_device or not look.is_logged
+        assert look.jitting
+        self.jitting, self.is_on_device = look.jitting, look.settings.on_device
+        self.takes_state = bool(self.jitting.donated) and (self.is_on_device or not look.is_logged)
         """Whether a run takes over the memory of its state."""
-        self.out_shardings = shardings and (None, shardings, None)
-        self._function = jax.jit(
-            twin, donate_argnums=0 if self.takes_state else (), out_shardings=self.out_shardings
-        )
+        self._function = Jitted(twin, self.jitting, self.takes_state)
         self.has_run = False
         self._needed_bytes: int | None = None
         with _holding_tracers():
@@ -114,7 +114,7 @@ class Twin:
 
     def spared(self, state: Any) -> Any:
         """With copies of the arrays that the step also holds on to, and so must not use up."""
-        if not self._constants:
+        if not (self._constants and self.takes_state):
             return state
         return jax.tree.map(lambda x: x.copy() if id(x) in self._constants else x, state)
 
@@ -171,6 +171,8 @@ def _constants(program: Any) -> Iterator[Any]:
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    texts = {_ADDRESS.sub("", str(own.jaxpr.replace(outvars=[]))) for own in (one, other)}
+    texts = {
+        _ADDRESS.sub("", str(own.jaxpr.replace(invars=[], outvars=[]))) for own in (one, other)
+    }
     constants = zip(one.consts, other.consts, strict=False)
     return len(texts) == 1 and all(a is b or np.array_equal(a, b, True) for a, b in constants)

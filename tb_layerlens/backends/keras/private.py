@@ -60,8 +60,8 @@ def targets() -> list[Target]:
     found += [("attention_softmax", layer, "_masked_softmax") for layer in _classes(*_ATTENTIONS)]
     scored = _classes("layers.Attention")
     found += [("attention_scores", layer, "_apply_scores") for layer in scored]
-    if backend := sys.modules.get("keras.src.backend"):
-        found.append(("attention", getattr(backend, "ops", backend).nn, "dot_product_attention"))
+    if "keras.src.backend" in sys.modules:
+        found.append(("attention", _backend_ops().nn, "dot_product_attention"))
     hooks = {
         "scale_loss": "scale_loss",
         "get_scaled_loss": "scale_loss",
@@ -196,6 +196,10 @@ def stateless_scope(values: Sequence[tuple[Any, Any]]) -> Any:
     return import_module("keras").StatelessScope(values, initialize_variables=True)
 
 
+def scope_target() -> Target:
+    return "new_scope", import_module("keras").StatelessScope, "__init__"
+
+
 def device_mesh() -> Any:
     """The framework's own, of Keras' distribution. None without one."""
     distribution = import_module("keras").distribution.distribution()
@@ -213,9 +217,17 @@ def partial_batches() -> Any:
 
 
 def probability_targets() -> list[Target]:
+    return [("probabilities", _backend_ops().nn, name) for name in ("softmax", "sigmoid")]
+
+
+def conversion_targets() -> list[Target]:
+    ops = _backend_ops()
+    return [("conversion", owner, "convert_to_tensor") for owner in (ops, ops.core)]
+
+
+def _backend_ops() -> Any:
     backend = sys.modules["keras.src.backend"]
-    nn = getattr(backend, "ops", backend).nn
-    return [("probabilities", nn, name) for name in ("softmax", "sigmoid")]
+    return getattr(backend, "ops", backend)
 
 
 def operation_targets() -> list[Target]:

@@ -186,7 +186,16 @@ def dense_among(named: Sequence[tuple[str, Any]], dialect: Dialect) -> Batch:
     return [(name, one) for name, one in found if dialect.is_dense(one)]
 
 
+@dataclass(frozen=True)
+class Arguments:
+    """Those of a hand-written step."""
+
+    named: Sequence[tuple[str, Any]]
+
+
 def name_batch(data: Any, dialect: Dialect) -> Batch:
-    """Of one batch of `fit`."""
+    """Of one batch of `fit`, or of `Arguments`."""
+    if isinstance(data, Arguments):
+        return dense_among(data.named, dialect)
     parts = data if isinstance(data, tuple | list) else (data,)
     return dense_among(list(zip(("x", "y", "sample_weight"), parts, strict=False)), dialect)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tb_layerlens.backends.keras.sightings import SeenCall, SeenLoss
-from tb_layerlens.backends.keras.tree import layers_within, own_variables
+from tb_layerlens.backends.keras.tree import variables_within
 
 
 class Trainers:
@@ -31,6 +31,6 @@ class Trainers:
 
     def _of_layer(self, layer: Any) -> list[SeenLoss]:
         if id(layer) not in self._known:
-            held = {id(v) for inner in layers_within(layer) for _, v, _ in own_variables(inner)}
+            held = set(map(id, variables_within(layer)))
             self._known[id(layer)] = [loss for loss, ids in self._trained.items() if ids & held]
         return self._known[id(layer)]

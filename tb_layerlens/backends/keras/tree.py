@@ -61,6 +61,10 @@ def _is_overwritten(declared: Any) -> bool:
     return bool(getattr(declared, "overwrite_with_gradient", False))
 
 
+def variables_within(layer: Any) -> list[Any]:
+    return [own for one in layers_within(layer) for _, own, _ in own_variables(one)]
+
+
 def layers_within(layer: Any) -> list[Any]:
     """`layer` and all below it."""
     found, waiting = {}, [layer] if private.is_layer(layer) else []

@@ -1,7 +1,6 @@
-"""The TensorFlow back end's entry points: `Fit`, `Loop` and `probe`."""
+"""The TensorFlow back end's entry points: `Fit` and `probe`."""
 
 from tb_layerlens.backends.tensorflow.fit import Fit
-from tb_layerlens.backends.tensorflow.loop import Loop
 from tb_layerlens.backends.tensorflow.probe import probe
 
-__all__ = ["Fit", "Loop", "probe"]
+__all__ = ["Fit", "probe"]

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tb_layerlens.backends import hooks, taps
 from tb_layerlens.backends.hooks import Original
 from tb_layerlens.backends.keras import private as keras_private
+from tb_layerlens.backends.keras.loops import RUNS_PYTHON
 from tb_layerlens.backends.keras.returned import numbers_in
 from tb_layerlens.backends.keras.sightings import SeenLoss, Settings
 from tb_layerlens.backends.keras.tree import KerasTree
@@ -60,7 +61,7 @@ class TensorFlowObserver:
         self._traced_history = TracedHistory(self._run_again)
         self.history: History = self._traced_history
         if not is_traced:
-            self.history = NoHistory("the step runs Python code, which cannot be replayed")
+            self.history = NoHistory(RUNS_PYTHON)
         self.failures: list[Exception] = []
         self.worker, self.workers, self.sharing = 0, 1, Sharing()
         self.arguments: tuple[Any, Any] = (), {}

@@ -47,12 +47,7 @@ class Fit:
     def execute(self, session: Session, train: Any, args: Any, steps_left: int | None) -> Any:
         logs = {}
         for index, data in enumerate(args[0]):
-            step = functools.partial(self._observer.run, lambda one: train([one]), data)
-            try:
-                logs = session.run(step, is_first=index == 0)
-            except Exception:
-                session.end_broken_step(self._observer.broken_step)
-                raise
+            logs = self._observer.run_in(session, lambda one: train([one]), data, index == 0)
         return logs
 
     def validate(self, session: Session, test: Any, args: Any) -> Any:
@@ -97,6 +92,7 @@ def probe(
             state.fresh_gradients(map(private.value_of, weights)),
             state.modules_kept(modules_of(model)),
             probing.python_state_kept(model),
+            torch.compiler.set_stance("force_eager"),
         ):
             return Probed(observer.end(observer.run(step, ())), recorder, outputs[0])
 

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tb_layerlens.backends import hooks
-from tb_layerlens.backends.hooks import Original, Target
+from tb_layerlens.backends.hooks import Original
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.attention import Sampled
 from tb_layerlens.backends.keras.dense.listener import DenseListener, Gradients
@@ -22,7 +23,7 @@ from tb_layerlens.backends.torch.ops import Ops, tensors_in
 from tb_layerlens.backends.torch.optimizers import parameters_of
 from tb_layerlens.backends.torch.outliner import TorchSlots
 from tb_layerlens.backends.torch.private import (
-    ENGINE_TARGET,
+    compiler_callback,
     has_storage,
     is_transformed,
     scale_of,
@@ -30,12 +31,6 @@ from tb_layerlens.backends.torch.private import (
     without_modes,
 )
 from tb_layerlens.backends.torch.workers import batch_divisor
-
-BACKWARD_TARGETS: list[Target] = [
-    *((name, torch.autograd, name) for name in ("backward", "grad")),
-    ENGINE_TARGET,
-    *((f"scaler_{name}", torch.amp.GradScaler, name) for name in ("scale", "step")),
-]
 
 
 class TorchListener(DenseListener):
@@ -165,6 +160,7 @@ class TorchListener(DenseListener):
             self._keep(loss, (None if one is None else tensor(one) for one, _ in pairs))
             self.sightings.seen.append(loss)
 
+    @torch.compiler.disable
     def _before_own_optimizer(self, optimizer: Any, *_: Any) -> None:
         if not self.hears_ops:
             return
@@ -173,6 +169,18 @@ class TorchListener(DenseListener):
             self._saw_optimizer(optimizer)
             held = ((one.grad, self.variables.get(id(one))) for one in parameters_of(optimizer))
             self._applying.apply([pair for pair in held if pair[1] is not None])
+
+    def tap(self, name: str, tensor: Any, is_attention: bool) -> Any:
+        if torch.compiler.is_dynamo_compiling() or compiler_callback() is not None:
+            return tensor
+        return super().tap(name, tensor, is_attention)
+
+    def conversion(self, original: Original, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A hand-written step may get its batch as NumPy's arrays."""
+        tensor = original(x, *args, **kwargs)
+        if isinstance(x, np.ndarray):
+            self.made_from[DIALECT.key(tensor)] = [DIALECT.key(x)]
+        return tensor
 
     def before_change(self, tensor: Any) -> None:
         """Outputs are copied only if the step is about to change them in place."""

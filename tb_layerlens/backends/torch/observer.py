@@ -21,6 +21,7 @@ from tb_layerlens.backends.keras.dense.observer import (
     unseen,
 )
 from tb_layerlens.backends.keras.sightings import SeenTerm, Settings, Sightings, name_batch
+from tb_layerlens.backends.torch import compiled
 from tb_layerlens.backends.torch.arrays import DIALECT, TorchArrays, send_for
 from tb_layerlens.backends.torch.breaking import BrokenStep, is_about_a_nan
 from tb_layerlens.backends.torch.history import (
@@ -29,7 +30,7 @@ from tb_layerlens.backends.torch.history import (
     batch_bytes,
     undoing_passes,
 )
-from tb_layerlens.backends.torch.listener import BACKWARD_TARGETS, TorchListener
+from tb_layerlens.backends.torch.listener import TorchListener
 from tb_layerlens.backends.torch.optimizers import counts_of, rate_of
 from tb_layerlens.backends.torch.outliner import TorchOutliner, TorchSlots
 from tb_layerlens.backends.torch.private import local_part, worker, workers
@@ -37,6 +38,7 @@ from tb_layerlens.backends.torch.workers import own_part
 from tb_layerlens.capture.device.shortage import TooLargeError
 from tb_layerlens.capture.observed import Feed, Numbers, ObservedStep
 from tb_layerlens.capture.protocols import NoHistory
+from tb_layerlens.capture.session import Session
 from tb_layerlens.failures import cause_of
 from tb_layerlens.records.measurement import BROKEN_OFF
 from tb_layerlens.records.sharing import Sharing
@@ -64,6 +66,8 @@ class TorchObserver(DenseObserver):
         self._kept = TorchHistory(settings.names.model, self.arrays, self._run_again)
         obstacle = _SEVERAL_WORKERS if self.workers > 1 else self._why_unseen
         self.history = NoHistory(obstacle) if obstacle else self._kept
+        # A second run of the step would take collectives that the other workers do not.
+        self._may_undo = self.workers == 1
         self._step: Callable[[Any], Any] = lambda _: None
         self._broken: BrokenStep | None = None
         self._trainable: list[Any] | None = None
@@ -76,10 +80,11 @@ class TorchObserver(DenseObserver):
         self._steps_to_follow: float = _FOLLOWED_STEPS
         keras_targets = private.targets()
         for_losses = [one for one in keras_targets if one[0] in ("scale_loss", "optimizer_apply")]
-        for_all = [*keras_targets, *private.probability_targets()]
+        for_all = [*keras_targets, *private.probability_targets(), *private.conversion_targets()]
         self._hooks = {
             (logged, is_own): hooks.Installed(
-                [*BACKWARD_TARGETS, *(for_all if logged else for_losses), *more]
+                [*compiled.BACKWARD_TARGETS, *(for_all if logged else for_losses), *more],
+                make=compiled.stand_in,
             )
             for logged in (False, True)
             for is_own, more in ((False, ()), (True, random_numbers.TARGETS))
@@ -106,9 +111,15 @@ class TorchObserver(DenseObserver):
             self._kept.after_step(self.optimizers)
         return logs
 
-    def broken_step(self) -> ObservedStep | None:
-        """The step that has just raised, if a NaN was the cause."""
-        return self._broken.see() if self._broken else None
+    def run_in(
+        self, session: Session, step: Callable[[Any], Any], data: Any, is_first: bool = True
+    ) -> Any:
+        """A step that raises is logged too, if a NaN was the cause."""
+        try:
+            return session.run(functools.partial(self.run, step, data), is_first=is_first)
+        except Exception:
+            session.end_broken_step(lambda: self._broken.see() if self._broken else None)
+            raise
 
     def _run_again(self, data: Any, logged: bool, thoroughly: bool) -> ObservedStep:
         settings = self.settings
@@ -130,22 +141,22 @@ class TorchObserver(DenseObserver):
             if logged and self._too_large < math.inf and batch_bytes(data) >= self._too_large:
                 why = cause_of(TooLargeError())
             if self._trainable is None or logged:
-                self._trainable = settings.names.model.weights
+                self._trainable = [one for model in self.models for one in model.weights]
             is_own_pass = is_again or settings.is_probe
             kind = _OfOwnPass if is_own_pass else TorchListener
             slots = self._slots(settings, is_again) if logged else None
             follows_ops = is_again or self._steps_to_follow > 0 or not self._has_keras_loss
             listener = kind(Sightings(settings), self._trainable, slots, follows_ops)
             is_at_risk = logged and not why and settings.on_device and self.arrays.has_devices
-            # A second run of the step would take collectives that the other workers do not.
-            may_undo = is_at_risk and self.workers == 1
-            undo = undoing_passes(settings.names.model) if may_undo else None
+            undo = undoing_passes(settings.names.model) if is_at_risk and self._may_undo else None
             totals = self.loss_totals() if why else self._totals_in_case()
         except Exception as error:
             return self._step(data), error
         if not why:
             try:
-                with listener.active(self._hooks[logged, is_own_pass], self._before_use(observed)):
+                with listener.active(
+                    self._hooks[logged, is_own_pass], self._before_use(observed, listener)
+                ):
                     logs = self._step(data)
             except Exception as error:
                 is_full = self.arrays.is_out_of_memory(error)
@@ -185,7 +196,7 @@ class TorchObserver(DenseObserver):
         except Exception as error:
             return logs, error
 
-    def _before_use(self, observed: ObservedStep) -> Callable[[Any], None]:
+    def _before_use(self, observed: ObservedStep, listener: TorchListener) -> Callable[[Any], None]:
         """The step may train with other optimizers than the model's, which is then left idle."""
         met: list[Any] = []
 
@@ -251,7 +262,8 @@ class TorchObserver(DenseObserver):
             return listener.feeds(batch)
 
         outliner = TorchOutliner(sightings, slots)
-        return outline_of(sightings, outliner, feeds, False, listener.follows_ops)
+        more = {"has_all_feeds": listener.follows_ops, "why_uncalled": compiled.why_uncalled}
+        return outline_of(sightings, outliner, feeds, **more)
 
 
 def _as_array(number: Any) -> Any:

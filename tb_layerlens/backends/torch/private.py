@@ -67,6 +67,13 @@ def is_compiled(module: Any) -> bool:
     return module._compiled_call_impl is not None or type(module).__name__ == "OptimizedModule"
 
 
+def has_compiled() -> bool:
+    """Whether this process has, at all."""
+    from torch._dynamo.convert_frame import input_codes
+
+    return bool(input_codes.seen)
+
+
 def never_compile_alone(function: Callable[..., Any]) -> None:
     """Compiled code may still trace through it."""
     from torch._dynamo.eval_frame import skip_code

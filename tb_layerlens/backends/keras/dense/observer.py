@@ -12,7 +12,7 @@ from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.outliner import Outliner
 from tb_layerlens.backends.keras.returned import mean_loss, numbers_in, scaler_state
 from tb_layerlens.backends.keras.sightings import SeenLoss, Settings, Sightings, name_batch
-from tb_layerlens.backends.keras.tree import layers_within, own_variables
+from tb_layerlens.backends.keras.tree import layers_within, variables_within
 from tb_layerlens.capture.device.keeping import WeightKeeper
 from tb_layerlens.capture.device.shortage import (
     NoExamplesError,
@@ -56,9 +56,9 @@ def outline_of(
     sightings: Sightings,
     outliner: Outliner,
     feeds: Callable[[], Mapping[int, Sequence[Feed]]],
-    is_reused: bool,
-    has_all_feeds: bool = True,
+    **more: Any,
 ) -> Seen:
+    """`more` has further fields of the `Outline`."""
     if sightings.failure:
         raise sightings.failure
     optimizers = list(sightings.optimizers.values())
@@ -67,8 +67,7 @@ def outline_of(
         events,
         functools.cache(feeds),
         *private.optimizer_facts(optimizers),
-        is_reused,
-        has_all_feeds=has_all_feeds,
+        **more,
     )
     found, tensors = losses_in(sightings), outliner.slots.finished()
     return found._replace(outline=outline, tensors=tensors, optimizers=optimizers)
@@ -84,11 +83,13 @@ class DenseObserver(ABC):
         self.failures: list[Exception] = []
         self.settings, self.arrays = settings, arrays
         self.optimizers: Sequence[Any] = [getattr(settings.names.model, "optimizer", None)]
+        self.models: list[Any] = [one for one in [settings.names.model] if one is not None]
         self._is_logged = self._has_snapshot = False
         self._rate: Callable[[], float] | None = None
         self._observed: ObservedStep | Exception = ObservedStep()
         self._left_out: set[int] = set()
         self._variables: list[Any] | None = None
+        self._keeper = WeightKeeper(arrays, 0)
         self._causes: set[str] = set()
 
     @abstractmethod
@@ -122,6 +123,12 @@ class DenseObserver(ABC):
 
     def leave_out(self, variables: set[int]) -> None:
         self._left_out, self._variables = variables, None
+
+    def add_model(self, model: Any) -> None:
+        """One that a hand-written step turns out to call."""
+        if not any(one is model for own in self.models for one in layers_within(own)):
+            self.models.append(model)
+        self._variables = None
 
     def take_graphs(self, name_of: Callable[[Any], str | None]) -> Sequence[Document]:
         return ()
@@ -158,19 +165,21 @@ class DenseObserver(ABC):
         self._rate = None if rate is None else self.send_for(rate)
         if logged:
             if self._variables is None or all_weights:
-                layers = layers_within(self.settings.names.model)
-                variables = [own for layer in layers for _, own, _ in own_variables(layer)]
+                variables = [one for model in self.models for one in variables_within(model)]
                 self._variables = [one for one in variables if id(one) not in self._left_out]
             variables = variables if all_weights else self._variables
             variables = [] if self.settings.is_validation else variables
             room = math.inf if is_again else self.settings.room_for_weights(self._has_snapshot)
-            keeper = WeightKeeper(self.arrays, room)
-            values = keeper.keep(variables)
-            observed.weights_before = dict(zip(map(id, variables), values, strict=True))
-            if keeper.fallback:
-                self._report(keeper.fallback)
+            self._keeper = WeightKeeper(self.arrays, room)
+            observed.weights_before = self._keep_weights(variables)
             observed.unread = self._numbers_of(self.optimizers)
         return observed
+
+    def _keep_weights(self, variables: Sequence[Any]) -> dict[int, Any]:
+        values = self._keeper.keep(variables)
+        if self._keeper.fallback:
+            self._report(self._keeper.fallback)
+        return dict(zip(map(id, variables), values, strict=True))
 
     def _number_now(self, value: Any) -> Any:
         """On a device a copy, which is read later without a wait of its own."""
