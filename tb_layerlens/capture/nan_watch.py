@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from tb_layerlens.capture.bad_inputs import bad_inputs
 from tb_layerlens.capture.observed import Input, ObservedStep
 from tb_layerlens.capture.recent_steps import RecentSteps
 from tb_layerlens.capture.recorder import Recorder
@@ -21,7 +20,6 @@ from tb_layerlens.records.step import StepRecord
 
 # The loss is looked at after every step, the weights at least this often.
 CHECK_EVERY = 200
-_MOST_EXAMPLES = 100
 
 
 class Discovery(NamedTuple):
@@ -172,7 +170,7 @@ class NanWatch:
                 made = self._unless_added_before(locator.find(), self._logged_in_a_row.start)
                 return Discovery(made, StepRecord(first, snapshot=snapshot))
         elif first == last and observed.losses and (inputs := self._bad_inputs(observed)):
-            name, value, examples = inputs[0]
+            name, value, examples, _ = inputs[0]
             return Discovery(Origin(origin.INPUT, first, first, value, None, name, None, examples))
         start = max(min(self._clean_at, last) - self._added_steps, 0)
         value = "Inf" if math.isinf(loss) else "NaN"
@@ -255,15 +253,9 @@ class NanWatch:
             for one in (() if any(event.replica for event in events) else events)
             if isinstance(one, Input) and one.values is not None
         ]
-        found = []
-        for name, tensor in (*inputs, *observed.batch()):
-            array = self._recorder.arrays.to_numpy(tensor)
-            is_float = array.dtype.kind in "fV" and name not in self._harmless.inputs
-            if is_float and (bad := ~np.isfinite(array)).any():
-                rows = np.flatnonzero(bad.reshape(len(bad), -1).any(1)) if bad.ndim else ()
-                value = "NaN" if np.isnan(array).any() else "Inf"
-                found.append(BadInput(name, value, tuple(map(int, rows[:_MOST_EXAMPLES]))))
-        return found
+        to_numpy, harmless = self._recorder.arrays.to_numpy, self._harmless.inputs
+        given, batch = ([(n, to_numpy(x)) for n, x in own] for own in (inputs, observed.batch()))
+        return bad_inputs(given, batch, harmless, observed.batch_has_inputs)
 
     def _excuse_infinite_weights(self, record: StepRecord) -> None:
         """One that is infinite from the start is a constant, such as a causal mask."""

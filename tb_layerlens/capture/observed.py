@@ -229,6 +229,7 @@ class ObservedStep:
     trained: Hashable = None
     """Equal for steps that train the same variables."""
     batch: Callable[[], Batch] = tuple
+    batch_has_inputs: bool = True
     fetch: Callable[["ObservedStep"], None] | None = None
     """Fills in the losses and the rate, which are on their way from a device.
 

@@ -17,6 +17,8 @@ class BadInput(NamedTuple):
     name: str
     value: str
     examples: tuple[int, ...]
+    is_made: bool = False
+    """Whether the step itself made it, from a finite batch."""
 
 
 @dataclass(frozen=True)
@@ -97,9 +99,9 @@ class Locator:
 
     def find(self) -> Origin:
         if self._faults.inputs:
-            name, value, examples = self._faults.inputs[0]
+            name, value, examples, is_made = self._faults.inputs[0]
             layer = name if name in self._nodes and self._nodes[name].role == "input" else None
-            return self._origin(origin.INPUT, value, layer, name, None, examples)
+            return self._origin(origin.INPUT, value, layer, name, None, examples, "", is_made)
         if data := self._keys(*names.DATA_KINDS):
             layer = data[0].name if data[0].kind == names.INPUT else None
             return self._origin(origin.INPUT, self._spoilt[data[0]], layer, *data[0])

@@ -36,7 +36,7 @@ class Origin:
     """For `INPUT`, their places in the batch."""
     why_unknown: str = ""
     is_between: bool = False
-    """Whether it came from plain ops next to `layer`, which belong to no layer."""
+    """Whether it came from plain ops of no layer: next to `layer`, or before the input."""
     is_hidden: bool = False
     """For `UNKNOWN`, whether the step was logged, but the pass that made it could not be seen."""
     worker: int | None = None
@@ -53,6 +53,9 @@ class Origin:
         batch = "the batch" if self.worker is None else f"worker {self.worker}'s batch"
         examples = f" ({noun} {listing(self.examples)} of {batch})" if self.examples else ""
         place = spoken(self.layer or "the loss")
+        if self.is_between and self.stage == INPUT:
+            made = f"the ops that make the input {self.name}{examples}"
+            return f"{self.value} first appeared in {made}, {when}."
         if self.is_between:
             place = f"the ops {'before' if self.stage == FORWARD else 'after'} {place}"
         where = {

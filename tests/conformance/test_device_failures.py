@@ -70,7 +70,7 @@ def refuse_batches_of(size, monkeypatch):
     if BACKEND == "jax":
         from tb_layerlens.backends.jax.twins import Twin
 
-        name, size_of = "__call__", lambda twin, _, data: twin._seen.outline and len(data[0])
+        name, size_of = "__call__", lambda twin, _, data: twin.seen.outline and len(data[0])
     else:
         from tb_layerlens.backends.tensorflow.tracing.twins import Twin
 

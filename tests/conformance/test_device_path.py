@@ -307,7 +307,7 @@ def fail_in_logged_steps(monkeypatch, fails):
         from tb_layerlens.backends.jax.twins import Twin
 
         def size(twin, state, data):
-            return twin._seen.outline and len(data[0])
+            return twin.seen.outline and len(data[0])
 
         victim = Twin, "__call__"
     else:

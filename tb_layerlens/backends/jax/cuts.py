@@ -1,6 +1,5 @@
 """Finds the weights that a loss does not depend on, for which JAX gives gradients of zero."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,14 +8,10 @@ from jax.custom_derivatives import SymbolicZero
 from tb_layerlens.backends.keras.sightings import is_float
 
 
-def noting_cuts(primals: Any, variables: Sequence[Any]) -> tuple[Any, set[int]]:
-    """The primals to go on with, and the places of the leaves that no backward pass has reached.
-
-    `variables` has None for each leaf that is not to be followed.
-    """
+def noting_cuts(primals: Any) -> tuple[Any, set[int]]:
+    """The primals to go on with, and the places of the leaves that no backward pass has reached."""
     leaves, tree = jax.tree.flatten(primals)
-    pairs = enumerate(zip(variables, leaves, strict=True))
-    weights = {at: one for at, (own, one) in pairs if own is not None and is_float(one)}
+    weights = {at: one for at, one in enumerate(leaves) if is_float(one)}
     cut_off = set(weights)
 
     def forward(own: dict[int, Any]) -> tuple[Any, None]:

@@ -109,7 +109,8 @@ class Execution:
         numbers = _Numbers(*([vectors[kind][at] for kind, at in own] for own in self._places))
         step.losses = numbers.losses or mean_loss(numbers.totals_before, numbers.totals_after)
         step.learning_rate = numbers.rate[0] if numbers.rate else None
-        step.trained, step.scaler_after = self._twin.trained, scaler_state(numbers.scaler_after)
+        step.trained = self._twin.seen.trained
+        step.scaler_after = scaler_state(numbers.scaler_after)
         step.batch = lambda: name_batch(batch(), DIALECT)
 
 

@@ -38,7 +38,7 @@ def probe(call: FunctionCall, target: Target | None, options: Options, is_logged
 
     def forward(token: Any, *values: Any) -> tuple[Any, Any]:
         nonlocal cut_off
-        values, cut_off = noting_cuts(values, list(floats))
+        values, cut_off = noting_cuts(values)
         given = leaves | dict(zip(floats, map(taps.catcher.prepared, values), strict=True))
         arguments = {
             name: jax.tree.map_with_path(lambda at, old, n=name: given.get(label(n, at), old), nest)

@@ -39,9 +39,11 @@ _REUSING = (LayerRole.CUSTOM, LayerRole.ATTENTION)
 class _Taken:
     """A gradient that is being taken. `variables` has None for what is no weight of the model."""
 
-    variables: Sequence[Any]
+    variables: list[Any]
     numbers: Sequence[int] = ()
     """Those of the arguments that it is taken for."""
+    places: dict[int, int] = field(default_factory=dict)
+    """Among `variables`, by the id of the array that the function gets."""
     cut_off: set[int] = field(default_factory=set)
     loss: SeenLoss = field(default_factory=lambda: SeenLoss(0, [], [], []))
     arrived: Arrived = lambda _: None
@@ -53,6 +55,7 @@ class JaxListener(DenseListener, StandInRandom):
     def __init__(self, sightings: Sightings, variables: Mapping[int, Any], is_logged: bool) -> None:
         super().__init__(sightings)
         self.variables, self._is_logged = variables, is_logged
+        self._known = set(map(id, variables.values()))
         self._trace = get_opaque_trace_state()
         self._held: list[Any] = []
         self._exits, self._catcher = Exits(), Catcher()
@@ -150,10 +153,23 @@ class JaxListener(DenseListener, StandInRandom):
             names = "optimizer_variables", "grads", "trainable_variables"
             state, gradients, weights = map((dict(zip(names, args, strict=False)) | kw).get, names)
             variables = [self.variables.get(id(one)) for one in jax.tree.leaves(weights)]
+            if optimizer.built and all(one is None for one in variables):  # The step changed them.
+                variables = list(map(self._if_known, private.built_for(optimizer)))
             if not self.is_differentiating and (loss := self._hidden_loss(optimizer, variables)):
                 loss.scale = _scale_in(optimizer, state)
                 self._saw_gradients(_Taken(variables, loss=loss), gradients)
         return self.optimizer_apply(original, optimizer, *args, **kw)
+
+    def new_scope(
+        self, original: Original, scope: Any, state_mapping: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """Weights that the step has changed show whose they are once a layer is given them."""
+        pairs = list(state_mapping or ())
+        original(scope, pairs, *args, **kwargs)
+        if taken := self._taken:
+            for variable, value in pairs:
+                if (at := taken.places.get(id(value))) is not None and taken.variables[at] is None:
+                    taken.variables[at] = self._if_known(variable)
 
     def feeds(self, batch: Batch) -> dict[int, Sequence[Feed]]:
         """Works them out on the tensors as the layers gave them, and then takes the outer ones."""
@@ -165,12 +181,14 @@ class JaxListener(DenseListener, StandInRandom):
         self._exits.take_outer(self.sightings.seen)
 
     def _begin_gradient(self, args: Sequence[Any], numbers: Sequence[int]) -> _Taken | None:
-        """None unless it is to be followed. One of data alone, as for a penalty, trains nothing."""
+        """Only the outermost one is followed."""
+        if self._taken or not self.is_in_own_graph or hooks.listener() is not self:
+            return None
         primals = jax.tree.leaves([args[number] for number in numbers])
-        variables = [self.variables.get(id(one)) for one in primals]
-        is_training = self.sightings.settings.is_probe or any(v is not None for v in variables)
-        is_outermost = not self._taken and self.is_in_own_graph and hooks.listener() is self
-        return _Taken(variables, numbers) if is_training and is_outermost else None
+        return _Taken([self.variables.get(id(one)) for one in primals], numbers)
+
+    def _if_known(self, variable: Any) -> Any:
+        return variable if id(variable) in self._known else None
 
     @contextlib.contextmanager
     def _within(self, taken: _Taken) -> Iterator[None]:
@@ -187,10 +205,11 @@ class JaxListener(DenseListener, StandInRandom):
         seen, first, more = self.sightings.seen, len(self.sightings.seen), list[Any]()
         given = dict(enumerate(args))
         with self.sightings.own_work():
+            primals = [args[number] for number in taken.numbers]
             if self._is_logged:
-                primals = [args[number] for number in taken.numbers]
-                primals, taken.cut_off = noting_cuts(primals, taken.variables)
+                primals, taken.cut_off = noting_cuts(primals)
                 given.update(zip(taken.numbers, primals, strict=True))
+            taken.places = {id(one): at for at, one in enumerate(jax.tree.leaves(primals))}
         outside, self._trace, self._token = self._trace, get_opaque_trace_state(), token
         try:
             result = function(*given.values(), **kwargs)
@@ -204,6 +223,9 @@ class JaxListener(DenseListener, StandInRandom):
         return value, (aux, more)
 
     def _saw_gradients(self, taken: _Taken, gradients: Any) -> None:
+        """One of data alone, as for an adversarial example, trains nothing."""
+        if not self.sightings.settings.is_probe and all(one is None for one in taken.variables):
+            return
         loss = taken.loss
         self.sightings.seen.append(loss)
         self._after_backward()

@@ -16,6 +16,7 @@ from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.dense.observer import DenseObserver, Late, Seen, unseen
 from tb_layerlens.backends.keras.sightings import Settings
 from tb_layerlens.backends.keras.stale_traces import DifferentTraceError
+from tb_layerlens.backends.keras.tree import variables_within
 from tb_layerlens.capture.device.shortage import (
     CannotRunError,
     MadeRoomError,
@@ -23,6 +24,7 @@ from tb_layerlens.capture.device.shortage import (
     TooLargeError,
 )
 from tb_layerlens.capture.observed import ObservedStep
+from tb_layerlens.errors import LayerLensError
 from tb_layerlens.failures import cause_of
 from tb_layerlens.records.sharing import Sharing
 
@@ -53,9 +55,11 @@ class JaxObserver(DenseObserver):
         self.history = self._kept
         self._own: Step = step
         self._places: dict[int, tuple[int, int]] = {}
+        self._sizes: list[int] = []
         self._state: Any = None
         """The training's, while a step is being dealt with."""
         self._is_held = False
+        self._met: set[int] = set()
         self._latest: Any = None
         self._twins: dict[object, Twin] = {}
         self._executions: dict[object, Execution | None] = {}
@@ -64,8 +68,7 @@ class JaxObserver(DenseObserver):
     def hold(self, state: Any) -> None:
         """Takes the state before a step, and None once the session has dealt with that step."""
         if state is not None and not self._places:
-            groups = enumerate(self._groups())
-            self._places = {id(v): (group, at) for group, own in groups for at, v in enumerate(own)}
+            self._find_places()
         self._state, self._is_held = state, state is not None
 
     def forget_places(self) -> None:
@@ -105,6 +108,11 @@ class JaxObserver(DenseObserver):
             self._observed = self._complete(ObservedStep(), unseen("", False), (), logs, totals)
         self._latest = self._state
         return logs, self._latest
+
+    def _find_places(self) -> None:
+        groups = self._groups()
+        self._places = {id(v): (k, at) for k, own in enumerate(groups) for at, v in enumerate(own)}
+        self._sizes = list(map(len, groups))
 
     def _value_in(self, state: Any, variable: Any) -> Any:
         place = self._places.get(id(variable))
@@ -153,8 +161,10 @@ class JaxObserver(DenseObserver):
             logs, self._state, numbers = self._giving_way(execution, state, data, room)
             return logs, self._state, execution.observed(numbers, data, self.arrays)
         try:
-            observed = self._before(logged, is_again, all_weights=thoroughly)
             found = self._twin(state, data, logged, thoroughly) if self._is_jitted else None
+            if isinstance(found, Twin):
+                self._take_note_of(found.seen)
+            observed = self._before(logged, is_again, all_weights=thoroughly)
             if isinstance(found, Exception):
                 why = cause_of(found)
                 self._keep_from_own(observed)
@@ -181,9 +191,23 @@ class JaxObserver(DenseObserver):
         else:
             (logs, self._state), see = look.run(state, data, is_twin=False, is_again=is_again)
         try:
-            return logs, self._state, self._complete(observed, see(), data, logs, totals)
+            seen = see()
+            if not twin:
+                self._take_note_of(seen)
+                if self._places and list(map(len, self._state)) != self._sizes:
+                    self._find_places()
+                    self._kept.lacks_state = True
+            return logs, self._state, self._complete(observed, seen, data, logs, totals)
         except Exception as error:
             return logs, self._state, error
+
+    def _take_note_of(self, seen: Seen) -> None:
+        """The step may call further layers, and leave the model's optimizer idle."""
+        self.optimizers = seen.optimizers or self.optimizers
+        for layer in seen.layers:
+            if id(layer) not in self._met and variables_within(layer):
+                self._met.add(id(layer))
+                self.add_model(layer)
 
     def _giving_way(
         self, step: Callable[[Any, Any], T], state: Any, data: Any, observed: ObservedStep | None
@@ -259,6 +283,8 @@ class JaxObserver(DenseObserver):
                 look = self._look(logged, thoroughly)._replace(jitting=self._jitting(state, data))
                 twin, light = checked_twins(look, self._own, state, data)
             except Exception as new:
+                if sum(map(len, self._groups())) > len(jax.tree.leaves(state)):
+                    return LayerLensError("the step built variables, as some metrics do at first")
                 error, tries = (
                     new,
                     _MOST_TRIES if isinstance(new, DifferentTraceError) else tries + 1,

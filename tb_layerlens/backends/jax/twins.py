@@ -49,6 +49,7 @@ class Look(NamedTuple):
         variables = {id(one): variable for one, variable in arrays}
         listener = RematListener(Sightings(self.settings), variables, self.is_logged, is_twin)
         targets = [one for one in private.targets() if self.is_logged or one[0] == "scale_loss"]
+        targets.append(private.scope_target())
         if self.is_logged:
             targets += [*OP_TARGETS, *private.probability_targets(), *private.operation_targets()]
         targets += random_numbers.TARGETS if is_twin or is_again or self.settings.is_probe else ()
@@ -75,7 +76,7 @@ class Twin:
         def twin(state: Any, data: Any) -> Any:
             (logs, state), seen = look.run(state, data, is_twin=True)
             found = seen()
-            self._seen, self.has_loss = found._replace(tensors=(), losses=()), bool(found.losses)
+            self.seen, self.has_loss = found._replace(tensors=(), losses=()), bool(found.losses)
             batch, given_out = jax.tree.leaves(data), list[Any]()
             # A function that gives out its batch copies it.
             places = {id(one): at for at, one in enumerate(batch) if is_placed[at]}
@@ -102,15 +103,11 @@ class Twin:
         in_state = set(map(id, jax.tree.leaves(state)))
         self._constants = in_state.intersection(map(id, _constants(self.program)))
 
-    @property
-    def trained(self) -> frozenset[int]:
-        return self._seen.trained
-
     def __call__(self, state: Any, data: Any) -> tuple[Any, Any, Seen]:
         logs, state, (given_out, losses) = self._function(self.spared(state), data)
         own = [*jax.tree.leaves(data), *given_out]
         tensors = [own[at] if row is None else Row(own[at], row) for at, row in self._places]
-        return logs, state, self._seen._replace(tensors=tensors, losses=losses)
+        return logs, state, self.seen._replace(tensors=tensors, losses=losses)
 
     def spared(self, state: Any) -> Any:
         """With copies of the arrays that the step also holds on to, and so must not use up."""

@@ -148,6 +148,13 @@ class Sightings:
         self.optimizers: dict[int, Any] = {}
         self.failure: Exception | None = None
 
+    def remove(self, sighting: Any) -> None:
+        """Once the step has ended."""
+        del self.seen[at := self.seen.index(sighting)]
+        for one in self.seen[at:]:
+            if isinstance(one, SeenCall) and one.began > at:
+                one.began -= 1
+
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:
         """Our code is not listened to, and its failure does not reach the step."""

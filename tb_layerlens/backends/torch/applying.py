@@ -15,40 +15,47 @@ class _Pass:
     loss: SeenLoss
     variables: Sequence[Any]
     gradients: Sequence[Any]
+    """Empty unless the step is logged."""
     keys: dict[int, int]
     """By a variable's id, the key of the tensor that its gradient arrived in."""
     applied: set[int] = field(default_factory=set)
 
 
 class Applying:
-    """Unless the step `is_logged`, it matters only which weights are trained at all."""
-
-    def __init__(self, is_logged: bool) -> None:
-        self._is_logged = is_logged
+    def __init__(self) -> None:
         self._passes: list[_Pass] = []
         """Those whose gradients the next optimizer may apply."""
+        self._discarded: list[SeenLoss] = []
+
+    @property
+    def discarded(self) -> list[SeenLoss]:
+        """Passes that trained nothing though others did, as one for an adversarial example."""
+        unapplied = [one.loss for one in self._passes if not one.applied]
+        return self._discarded + (unapplied if len(unapplied) < len(self._passes) else [])
 
     def add(self, loss: SeenLoss, arrived: Sequence[Any]) -> None:
-        """`arrived` has the step's own gradient for each of the loss's variables."""
+        """`arrived` has the step's own tensor for the gradient of each of the loss's variables."""
         if any(one.applied for one in self._passes):
-            self._passes = []
-        pairs = zip(loss.variables, arrived, strict=False)
+            self._discarded, self._passes = self.discarded, []
+        pairs = zip(loss.variables, arrived, strict=True)
         keys = {id(variable): DIALECT.key(one) for variable, one in pairs if one is not None}
         self._passes.append(_Pass(loss, loss.variables, loss.gradients, keys))
 
     def apply(self, pairs: Sequence[tuple[Any, Any]]) -> None:
         """Takes each gradient that an optimizer is given, with its variable."""
         for gradient, variable in pairs:
-            for one in self._makers(gradient, id(variable)) if self._is_logged else self._passes:
+            for one in self._makers(gradient, id(variable)):
                 one.applied.add(id(variable))
         for one in self._passes:
             kept = [at for at, variable in enumerate(one.variables) if id(variable) in one.applied]
             one.loss.variables = [one.variables[at] for at in kept]
-            one.loss.gradients = [one.gradients[at] for at in kept if self._is_logged]
+            one.loss.gradients = [one.gradients[at] for at in kept if one.gradients]
 
     def _makers(self, gradient: Any, variable: int) -> list[_Pass]:
+        """A gradient that the step has worked on may come from any pass that reached it."""
         if gradient is None:
             return self._passes[-1:]
         reaching = [one for one in self._passes if variable in one.keys]
-        key = DIALECT.key(gradient) if isinstance(gradient, DIALECT.types) else None
-        return [one for one in reaching if one.keys[variable] == key] or reaching[-1:]
+        if len(reaching) < 2 or not isinstance(gradient, DIALECT.types):
+            return reaching
+        return [one for one in reaching if one.keys[variable] == DIALECT.key(gradient)] or reaching

@@ -1,5 +1,6 @@
 """What it takes to run recent steps again: the variables once, and the batches since."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from tb_layerlens.backends.keras.dense.python_state import PythonState
 from tb_layerlens.backends.keras.global_seed import undoing_global_seed
 from tb_layerlens.backends.keras.sightings import labelled
 from tb_layerlens.backends.keras.tree import layers_within, own_variables
+from tb_layerlens.backends.torch.ops import ParametersKept
 from tb_layerlens.backends.torch.state import (
     buffers_of,
     copies,
@@ -25,20 +27,26 @@ from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.protocols import Arrays, Steps
 
 OTHER_OPTIMIZER = "the step does not train with the model's own optimizer alone"
+_MOST_SETTINGS = 8
+"""Single numbers that a callback may set before any step, such as a loss's weight."""
 
 
 class TorchHistory(KeptSteps):
     """The `History` of a model's steps. `observe` runs a batch again: logged, and thoroughly.
 
     A replay runs the step's Python code again, so there is none if that code keeps state of its
-    own in the model's layers, or trains with an optimizer that is not the model's.
+    own in the model's layers, or trains with an optimizer that is not the model's. That is the
+    first of `models`. The others join as the steps turn out to call them.
     """
 
     def __init__(
-        self, model: Any, arrays: Arrays, observe: Callable[[Any, bool, bool], ObservedStep]
+        self,
+        models: Sequence[Any],
+        arrays: Arrays,
+        observe: Callable[[Any, bool, bool], ObservedStep],
     ) -> None:
         super().__init__(arrays)
-        self._model, self._observe = model, observe
+        self._models, self._observe = models, observe
         self._tensors: list[Any] = []
         self._small: list[Any] = []
         self._settings: list[Any] = []
@@ -64,7 +72,7 @@ class TorchHistory(KeptSteps):
 
     def after_step(self, optimizers: Sequence[Any]) -> None:
         """Call it after the first step that is kept."""
-        if list(optimizers) != [self._model.optimizer]:
+        if list(optimizers) != [self._models[0].optimizer]:
             self.forbid(OTHER_OPTIMIZER)
         else:
             self.check_python_state()
@@ -74,8 +82,9 @@ class TorchHistory(KeptSteps):
         assert python
         now = copies(self._tensors, "cpu")
         gradients = [(one, one.grad) for one in self._tensors if one.is_leaf]
+        others = ParametersKept(self._tensors)  # Such as an average that no step calls.
         try:
-            with random_state_kept(), modules_kept(modules_of(self._model)), python.replaying():
+            with random_state_kept(), modules_kept(modules_of(*self._models)), python.replaying():
                 restore(self.checkpoint)
                 for index, (data, changed, then) in enumerate(self.kept):
                     restore(changed)
@@ -83,33 +92,39 @@ class TorchHistory(KeptSteps):
                     set_random_state(then)
                     for tensor, _ in gradients:
                         tensor.grad = None
-                    yield self._observe(data, index >= log_from, thoroughly)
+                    with others:
+                        observed = self._observe(data, index >= log_from, thoroughly)
+                    yield observed
         finally:
-            restore(now)
+            restore([*now, *others.values])
             for tensor, gradient in gradients:
                 tensor.grad = gradient
 
     def _begin(self, batch_size: int) -> None:
-        model, optimizer = self._model, self._model.optimizer
-        variables = [*private.state_of(model), *getattr(optimizer, "variables", ())]
+        models, optimizer = self._models, self._models[0].optimizer
+        variables = [one for model in models for one in private.state_of(model)]
+        variables += getattr(optimizer, "variables", ())
         # Validation may draw from it too, so it is kept anew after an epoch.
         variables += [] if (seed := private.global_seed()) is None else [seed]
-        tensors = [*map(private.value_of, variables), *buffers_of(modules_of(model))]
+        tensors = [*map(private.value_of, variables), *buffers_of(modules_of(*models))]
         self._tensors = list({id(one): one for one in tensors}.values())
         small = replay_limits.small_state([one.nbytes for one in self._tensors])
         self._small = [self._tensors[at] for at in small]
-        rate = private.learning_rate(optimizer)
-        self._settings = [private.value_of(rate)] if private.is_variable(rate) else []
-        self.python = PythonState(model)
+        untrained = (one for model in models for one in model.non_trainable_weights)
+        numbers = [one for one in untrained if math.prod(one.shape) == 1][:_MOST_SETTINGS]
+        settings = filter(private.is_variable, [private.learning_rate(optimizer), *numbers])
+        self._settings = list(map(private.value_of, settings))
+        self.python = PythonState(*models)
         self._state_bytes = sum(one.nbytes for one in self._tensors)
         if self.has_room_for(batch_size, self._state_bytes):
             stays = self.may_stay_on_device(self._state_bytes)
             self.checkpoint = copies(self._tensors, None if stays else "cpu")
 
 
-def modules_of(model: Any) -> list[Any]:
-    """Its layers and the modules that they wrap. PyTorch itself misses layers in a list."""
-    return list({id(one): one for own in layers_within(model) for one in own.modules()}.values())
+def modules_of(*models: Any) -> list[Any]:
+    """Their layers and the modules that those wrap. PyTorch itself misses layers in a list."""
+    layers = (layer for model in models for layer in layers_within(model))
+    return list({id(one): one for layer in layers for one in layer.modules()}.values())
 
 
 def batch_bytes(data: Any) -> int:

@@ -1,6 +1,7 @@
 """The hooks that see PyTorch's ops and backward passes. Only a probe replaces a tensor."""
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -29,6 +30,7 @@ from tb_layerlens.backends.torch.private import (
     scale_of,
     version_of,
     without_modes,
+    workers,
 )
 from tb_layerlens.backends.torch.workers import batch_divisor
 
@@ -54,7 +56,7 @@ class TorchListener(DenseListener):
         """Whether an optimizer has begun to change weights."""
         self.has_own_optimizer = False
         """Whether that was one of PyTorch's, and not one of Keras'."""
-        self._applying = Applying(is_logged=bool(slots))
+        self._applying = Applying()
         self._loss: SeenLoss | None = None
         self._scope = contextlib.ExitStack()
         self._by_storage: dict[Hashable, list[SeenTensor]] = defaultdict(list)
@@ -88,13 +90,43 @@ class TorchListener(DenseListener):
             if self.follows_ops:
                 self._scope.enter_context(Ops(self))
             yield
+        for loss in self._applying.discarded:
+            self.sightings.remove(loss)
 
     def backward(self, original: Original, tensors: Any, /, *args: Any, **kwargs: Any) -> None:
-        with self._going_back(tensors) as loss:
+        variables = [one for one in self.variables.values() if one.trainable]
+        weights = list(map(private.value_of, variables))
+        with self._going_back(tensors) as loss, self._shares_of(weights, loss) as shares:
             original(tensors, *args, **kwargs)
         with self.sightings.own_work():
-            loss.variables = [v for v in self.variables.values() if v.trainable]
-            self._arrive(loss, (private.value_of(v).grad for v in loss.variables))
+            loss.variables = variables
+            self._keep(loss, (None if id(one) in shares else one.grad for one in weights))
+            for at, one in enumerate(weights if shares else ()):
+                loss.gradients[at] = shares.get(id(one), loss.gradients[at])
+            self._applying.add(loss, [one.grad for one in weights])
+
+    @contextlib.contextmanager
+    def _shares_of(self, weights: Sequence[Any], loss: SeenLoss) -> Iterator[dict[int, Any]]:
+        """By id, what this pass adds to the weights that have a gradient already.
+
+        With several workers only `grad` has the whole batch's.
+        """
+        shares: dict[int, Any] = {}
+
+        def hook(slots: TorchSlots, weight: int, gradient: Any) -> None:
+            with self.sightings.own_work(), without_modes():
+                if shares.get(weight, gradient) is None:
+                    shares[weight] = slots.keep_weight_gradient(gradient, loss)
+                else:  # It comes in parts, as from reentrant checkpoints.
+                    shares.pop(weight, None)
+
+        with contextlib.ExitStack() as scope:
+            for one in weights if workers() == 1 else ():
+                if self._slots and one.grad is not None and one.requires_grad:
+                    shares[id(one)] = None
+                    own = functools.partial(hook, self._slots, id(one))
+                    scope.callback(one.register_hook(own).remove)
+            yield shares
 
     def grad(self, original: Original, outputs: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
         given = [inputs] if isinstance(inputs, torch.Tensor) else inputs
@@ -107,7 +139,8 @@ class TorchListener(DenseListener):
         with self.sightings.own_work():
             pairs = [(v, g) for v, g in zip(variables, gradients, strict=True) if v is not None]
             loss.variables = [variable for variable, _ in pairs]
-            self._arrive(loss, (gradient for _, gradient in pairs))
+            self._keep(loss, (gradient for _, gradient in pairs))
+            self._applying.add(loss, [gradient for _, gradient in pairs])
         return gradients
 
     def run_backward(self, original: Original, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -191,7 +224,8 @@ class TorchListener(DenseListener):
         if self._is_applying:
             return
         inputs = list(map(DIALECT.key, tensors_in((*args, *kwargs.values()))))
-        for key in map(DIALECT.key, outputs):
+        # A variable is known by one key throughout, so its new value would pass for its old one.
+        for key in (DIALECT.key(x) for x in outputs if not isinstance(x, torch.nn.Parameter)):
             self.made_from[key] = [*self.made_from.get(key, ()), *inputs]
 
     @contextlib.contextmanager
@@ -220,11 +254,6 @@ class TorchListener(DenseListener):
         for port, gradients in (*ports, *self._heads()):
             masks.setdefault(id(gradients), []).append(port.mask)
         return masks
-
-    def _arrive(self, loss: SeenLoss, gradients: Iterable[Any]) -> None:
-        arrived = list(gradients) if self._slots else []
-        self._keep(loss, arrived)
-        self._applying.add(loss, arrived)
 
     def _keep(self, loss: SeenLoss, gradients: Iterable[Any]) -> None:
         if self._slots:

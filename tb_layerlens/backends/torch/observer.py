@@ -21,6 +21,7 @@ from tb_layerlens.backends.keras.dense.observer import (
     unseen,
 )
 from tb_layerlens.backends.keras.sightings import SeenTerm, Settings, Sightings, name_batch
+from tb_layerlens.backends.keras.tree import variables_within
 from tb_layerlens.backends.torch import compiled
 from tb_layerlens.backends.torch.arrays import DIALECT, TorchArrays, send_for
 from tb_layerlens.backends.torch.breaking import BrokenStep, is_about_a_nan
@@ -63,7 +64,7 @@ class TorchObserver(DenseObserver):
         self.worker, self.workers = worker(), workers()
         self.sharing = Sharing(self.workers > 1, is_sharded)
         self._why_unseen = _SHARDED if is_sharded else _COMPILED if is_compiled else ""
-        self._kept = TorchHistory(settings.names.model, self.arrays, self._run_again)
+        self._kept = TorchHistory(self.models, self.arrays, self._run_again)
         obstacle = _SEVERAL_WORKERS if self.workers > 1 else self._why_unseen
         self.history = NoHistory(obstacle) if obstacle else self._kept
         # A second run of the step would take collectives that the other workers do not.
@@ -71,6 +72,8 @@ class TorchObserver(DenseObserver):
         self._step: Callable[[Any], Any] = lambda _: None
         self._broken: BrokenStep | None = None
         self._trainable: list[Any] | None = None
+        self._built: set[int] = set()
+        """The ids of the layers whose variables are all known."""
         self._too_large = math.inf
         """The bytes of the smallest batch for whose logged step the device had no room."""
         self._has_keras_loss = False
@@ -95,6 +98,9 @@ class TorchObserver(DenseObserver):
 
     def send_for(self, tensor: Any) -> Callable[[], float]:
         return send_for(tensor.detach().sum() if tensor.ndim else tensor)
+
+    def never_run_again(self, why: str) -> None:
+        self.history, self._may_undo = NoHistory(why), False
 
     def begin_epoch(self) -> None:
         self._kept.was_set_from_outside = True
@@ -136,12 +142,14 @@ class TorchObserver(DenseObserver):
     ) -> tuple[Any, ObservedStep | Exception]:
         """The step's result, and what was seen or why nothing was."""
         try:
+            if self._trainable is None or logged:
+                old, self._trainable = self._trainable, [w for m in self.models for w in m.weights]
+                if not old or len(old) != len(self._trainable):
+                    self._variables = None
             observed = self._before(logged, is_again, all_weights=settings.traces_nan)
             why = self._why_unseen
             if logged and self._too_large < math.inf and batch_bytes(data) >= self._too_large:
                 why = cause_of(TooLargeError())
-            if self._trainable is None or logged:
-                self._trainable = [one for model in self.models for one in model.weights]
             is_own_pass = is_again or settings.is_probe
             kind = _OfOwnPass if is_own_pass else TorchListener
             slots = self._slots(settings, is_again) if logged else None
@@ -197,19 +205,34 @@ class TorchObserver(DenseObserver):
             return logs, error
 
     def _before_use(self, observed: ObservedStep, listener: TorchListener) -> Callable[[Any], None]:
-        """The step may train with other optimizers than the model's, which is then left idle."""
-        met: list[Any] = []
+        """The step may call or build further layers, and leave the model's optimizer idle."""
+        optimizers: list[Any] = []
 
         def before_use(thing: Any) -> None:
-            if private.is_layer(thing) or thing in met or not (old := observed.unread):
+            if self.settings.is_validation or not (old := observed.unread):
                 return
-            observed.unread = new = self._numbers_of([thing])
-            if met:
-                rate = new.learning_rate if old.learning_rate is None else old.learning_rate
-                observed.unread = Numbers((), rate, {**old.counts_before, **new.counts_before}, {})
-            met.append(thing)
+            if private.is_layer(thing):
+                self._meet_layer(thing, observed, listener)
+            elif thing not in optimizers:
+                observed.unread = new = self._numbers_of([thing])
+                if optimizers:
+                    rate = new.learning_rate if old.learning_rate is None else old.learning_rate
+                    counts = {**old.counts_before, **new.counts_before}
+                    observed.unread = Numbers((), rate, counts, {})
+                optimizers.append(thing)
 
         return before_use
+
+    def _meet_layer(self, layer: Any, observed: ObservedStep, listener: TorchListener) -> None:
+        if id(layer) in self._built:
+            return
+        self._built |= {id(layer)} if layer.built else set()
+        own = {id(private.value_of(one)): one for one in variables_within(layer)}
+        if new := [one for key, one in own.items() if key not in listener.variables]:
+            listener.variables |= own
+            self.add_model(layer)
+            self._trainable, self._kept.lacks_state = None, True
+            observed.weights_before = {**observed.weights_before, **self._keep_weights(new)}
 
     def _count_of(self, optimizer: Any) -> Any:
         if not isinstance(optimizer, torch.optim.Optimizer):

@@ -1,6 +1,7 @@
-"""The function mode through which a listener hears of each of PyTorch's ops."""
+"""The function modes through which we hear of each of PyTorch's ops."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import torch
@@ -43,6 +44,23 @@ class Ops(TorchFunctionMode):
         if uses_values and (outputs := changed or tensors_in(result)):
             listener.after_op(name, args, kwargs, outputs)
         return result
+
+
+class ParametersKept(TorchFunctionMode):
+    """A scope that copies each parameter before it is first changed, unless it is `known`."""
+
+    def __init__(self, known: Iterable[Any]) -> None:
+        super().__init__()
+        self._known = set(map(id, known))
+        self.values: list[tuple[Any, Any]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and not is_dynamo_compiling() and _kind_of(getattr(func, "__name__", ""))[0]:
+            for one in tensors_in(args[0]):
+                if isinstance(one, torch.nn.Parameter) and id(one) not in self._known:
+                    self._known.add(id(one))
+                    self.values.append((one, one.detach().to("cpu", copy=True)))
+        return func(*args, **(kwargs or {}))
 
 
 @functools.cache

@@ -41,6 +41,10 @@ _ADVICE_IF_HIDDEN = (
     "The step runs that pass where it cannot be seen, as in a loop or in torch.compile. Train "
     "again with one plain forward and backward pass, or give that step's batch to ll.probe."
 )
+_ADVICE_IF_MADE = (
+    "The batch was finite. Look at what the step does to it before it calls the model, such as "
+    "augmenting it, or dividing by its spread or by a gradient's norm."
+)
 _ADVICE_FOR_EMBEDDINGS = (
     "Look for an index beyond the layer's table, for which JAX gives NaN. Make input_dim larger "
     "than the largest index, and count the indexes for padding and unknown words too."
@@ -111,6 +115,8 @@ def examine(data: RunData, origin: Origin | None = None) -> Breakdown:
 def _advice(data: RunData, origin: Origin, is_float16: bool) -> str:
     roles = {layer.name: layer.role for layer in data.structure.layers}
     role = None if origin.is_between else roles.get(origin.layer or "")
+    if origin.is_between and origin.stage == stages.INPUT:
+        return _ADVICE_IF_MADE
     if role is LayerRole.EMBEDDING and (origin.stage, origin.value) == (stages.FORWARD, "NaN"):
         return _ADVICE_FOR_EMBEDDINGS
     if is_float16 and origin.stage == stages.UPDATE:

@@ -15,7 +15,9 @@ class KeptSteps:
     @property
     def is_full(self) -> bool:
         has_new_seed = bool(self.python and self.python.has_new_seed)
-        return has_new_seed or replay_limits.is_full(self._bytes, self._next_bytes)
+        return (
+            has_new_seed or self.lacks_state or replay_limits.is_full(self._bytes, self._next_bytes)
+        )
 
     def restart(self) -> None:
         self.give_up(self._lasting_obstacle)
@@ -27,6 +29,8 @@ class KeptSteps:
 
     def give_up(self, obstacle: str) -> None:
         self.obstacle, self.steps, self._bytes, self._next_bytes = obstacle, 0, 0, 0
+        self.lacks_state = False
+        """Whether a step has shown variables that the checkpoint does not have."""
         self.checkpoint: Any = []
         self.kept: list[Any] = []
         self.python: PythonState | None = None

@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 from tb_layerlens.backends.keras import private
 from tb_layerlens.backends.keras.outliner import Outliner
 from tb_layerlens.backends.keras.returned import mean_loss, numbers_in, scaler_state
-from tb_layerlens.backends.keras.sightings import SeenLoss, Settings, Sightings, name_batch
+from tb_layerlens.backends.keras.sightings import (
+    SeenCall,
+    SeenLoss,
+    Settings,
+    Sightings,
+    name_batch,
+)
 from tb_layerlens.backends.keras.tree import layers_within, variables_within
 from tb_layerlens.capture.device.keeping import WeightKeeper
 from tb_layerlens.capture.device.shortage import (
@@ -38,6 +44,8 @@ class Seen(NamedTuple):
     losses: Sequence[Any]
     trained: frozenset[int]
     optimizers: Sequence[Any] = ()
+    layers: Sequence[Any] = ()
+    """The outermost ones that were called. They need not be the model's."""
 
 
 def losses_in(sightings: Sightings) -> Seen:
@@ -70,7 +78,9 @@ def outline_of(
         **more,
     )
     found, tensors = losses_in(sightings), outliner.slots.finished()
-    return found._replace(outline=outline, tensors=tensors, optimizers=optimizers)
+    calls = (one for one in sightings.seen if isinstance(one, SeenCall) and one.caller is None)
+    layers = [one.layer for one in calls if private.is_layer(one.layer)]
+    return found._replace(outline=outline, tensors=tensors, optimizers=optimizers, layers=layers)
 
 
 class DenseObserver(ABC):
@@ -125,7 +135,7 @@ class DenseObserver(ABC):
         self._left_out, self._variables = variables, None
 
     def add_model(self, model: Any) -> None:
-        """One that a hand-written step turns out to call."""
+        """One that the step turns out to call, or has built."""
         if not any(one is model for own in self.models for one in layers_within(own)):
             self.models.append(model)
         self._variables = None

@@ -11,14 +11,14 @@ from tb_layerlens.backends.keras.tree import layers_within
 from tb_layerlens.records.facts import LayerRole
 
 # A wrapped module's mode is set anew by each call, and a callback may ask to stop at any time.
-_NO_SETTINGS = ("training", "stop_training")
+_NO_SETTINGS = ("training", "stop_training", "built")
 
 
 class PythonState:
     """From the first step that a replay would run."""
 
-    def __init__(self, model: Any) -> None:
-        layers = list(layers_within(model))
+    def __init__(self, model: Any, *others: Any) -> None:
+        layers = [layer for one in (model, *others) for layer in layers_within(one)]
         custom = (one for one in layers if facts.role_of(one) is LayerRole.CUSTOM)
         self._own_code = [model, *custom]
         self._first = self._state_of_own_code()
