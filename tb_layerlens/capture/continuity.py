@@ -76,6 +76,9 @@ class Training:
             earlier = None
         counted = min(self._batches.values(), default=0)
         first = earlier._next_step(self._batches) if earlier else counted or outset.step_from_epoch
+        if not earlier and 0 < counted < outset.step_from_epoch and self._heeds_folder:
+            with failures.guard(f"look into {options.location}"):
+                first = step_count.resumed_step(options.location, counted, outset.step_from_epoch)
         self.step: int = first if initial_step is None else initial_step
         """The number of the next step."""
         self._first_step = self.step

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from tb_layerlens import storage
 from tb_layerlens.capture.protocols import Counts, LossScale
+from tb_layerlens.reading.data import LoggedDocument
 from tb_layerlens.reading.index import RunIndex
 from tb_layerlens.records import format
+from tb_layerlens.records.start import NEW_COMPILE
 from tb_layerlens.records.step import Document
 
 
@@ -29,11 +31,22 @@ class Skip(NamedTuple):
 
 def logged_skips(location: str) -> list[Skip]:
     found = []
-    for one in RunIndex(storage.join(location, format.FOLDER)).view().documents(format.SKIP):
+    for one in _documents(location, format.SKIP):
         with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError):
             body = one.body
             found.append(Skip(int(body["applied"]), float(body["scale"]), int(body["skipped"])))
     return found
+
+
+def resumed_step(location: str, counted: int, from_epoch: int) -> int:
+    """An optimizer that was new at a later start, as for fine-tuning, has counted only since."""
+    firsts = [0]
+    for one in _documents(location, format.START):
+        with contextlib.suppress(LookupError, TypeError):
+            if NEW_COMPILE in one.body["reasons"] or one.step + counted == from_epoch:
+                firsts.append(one.step)
+    # In a tie the later one, which hides fewer of the logged steps.
+    return counted + min(reversed(firsts), key=lambda first: abs(first + counted - from_epoch))
 
 
 def batches_seen(counts: Counts, scale: LossScale | None, skips: list[Skip]) -> dict[Hashable, int]:
@@ -45,3 +58,7 @@ def batches_seen(counts: Counts, scale: LossScale | None, skips: list[Skip]) -> 
         halvings = round(math.log2(scale.initial / scale.now))  # At least so many, without logs.
         skipped = max(0, halvings, *(one.skipped for one in passed))
     return {key: count + skipped for key, count in counts.items()}
+
+
+def _documents(location: str, topic: str) -> list[LoggedDocument]:
+    return RunIndex(storage.join(location, format.FOLDER)).view().documents(topic)

@@ -75,6 +75,20 @@ def test_backup_and_restore_resumes_the_count(tmp_path):
     assert [attempt.start_step for attempt in run.attempts] == [0, 5]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("phase", "epoch", "step"), [(0, 2, 10), (1, 3, 15), (1, 2, 15)])
+def test_resuming_a_phase_whose_optimizer_was_new(tmp_path, phase, epoch, step):
+    """The second phase's epochs are often numbered from the first one's last."""
+    model = Case().model()
+    for at, epochs in enumerate((2, 1)):
+        model.compile("adam", "mse")
+        fit(model, lens(tmp_path / "run", every=5), epochs=epochs)
+        model.save(tmp_path / f"{at}.keras")
+    resumed = keras.saving.load_model(tmp_path / f"{phase}.keras")
+    fit(resumed, lens(tmp_path / "run", every=5), initial_epoch=epoch, epochs=epoch + 1)
+    assert ll.read(tmp_path / "run").steps == list(range(0, step + 1, 5))
+
+
 def test_early_stopping_ends_with_a_snapshot(tmp_path):
     model = Case().model()
     stop = keras.callbacks.EarlyStopping("loss", min_delta=100, patience=1)
