@@ -17,6 +17,8 @@ _BEYOND_NOISE = 2
 _BACK = 0.25
 """The share of the least rise that may be left when the loss counts as recovered."""
 _MOST_SPIKES = 32
+_MOMENTUM_STEPS = 32
+_FAR_HIGHER = 10
 _AFTER_A_START = 10
 
 
@@ -92,6 +94,17 @@ def _followed(loss: Curve, first: int, at: int, before: float, margin: float) ->
     counts = np.append(0, is_back.cumsum())
     ends = np.minimum(np.arange(len(is_back)) + _BLOCK, len(is_back))
     stays = is_back & (2 * (counts[ends] - counts[:-1]) > ends - np.arange(len(is_back)))
+    stays[: _steps_to_relapse(values[at:] - before, 2 * margin)] = False
     end = at + int(stays.argmax()) if stays.any() else None
     peak = float(values[first:end][: 8 * _BLOCK].max())
     return Spike(int(steps[first]), before, peak, None if end is None else int(steps[end]))
+
+
+def _steps_to_relapse(rises: Array, least: float) -> int:
+    """A huge gradient stays in the optimizer's momentum, and may do its harm only steps later."""
+    rises = rises[: _MOMENTUM_STEPS + 2 * _BLOCK]
+    if len(rises) <= 2 * _BLOCK:
+        return 0
+    levels = median(sliding_window_view(rises[1:], 2 * _BLOCK))
+    is_relapse = least < levels.max() < rises[0] / _FAR_HIGHER
+    return 1 + _BLOCK + int(levels.argmax()) if is_relapse else 0

@@ -1,14 +1,16 @@
 """A few of the benchmark's Keras trainings, to keep the rules and the capture in step."""
 
 import keras
+import numpy as np
 import pytest
+from keras import layers
 
 import tb_layerlens as ll
 from benchmarks.findings import data, faults, networks, tuning
 from benchmarks.findings.scoring import LEAST_SKILL
 from benchmarks.findings.training import Trainer
 from tests.conformance.autodiff import BACKEND
-from tests.conformance.oracle import fresh, normal
+from tests.conformance.oracle import Case, fresh, lens, normal
 
 pytestmark = pytest.mark.slow
 
@@ -64,3 +66,17 @@ def test_an_adapter_that_starts_at_zero_is_not_blamed(tmp_path):
     model.fit(*unrelated, verbose=0, callbacks=[ll.LayerLens(tmp_path, strict=True)])
     (finding,) = (one for one in ll.diagnose(tmp_path) if one.rule == "no_progress")
     assert "lora" not in finding.advice
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_targets_that_are_all_alike_suit_a_frozen_discriminator(tmp_path, is_frozen):
+    def make():
+        judge = keras.Sequential([keras.Input((2,)), layers.Dense(1, "sigmoid")])
+        judge.trainable = not is_frozen
+        return keras.Sequential([keras.Input((4,)), layers.Dense(2), judge])
+
+    x, options = normal(640, 4), {"batch_size": 32, "epochs": 1}
+    Case(make, x=x, y=np.ones((640, 1)), loss="binary_crossentropy", fit=options).train(
+        lens(tmp_path)
+    )
+    assert any(one.rule == "output_mismatch" for one in ll.diagnose(tmp_path)) != is_frozen

@@ -272,6 +272,15 @@ def test_a_corrupt_batch_is_told_from_a_hard_one(fit):
     assert "The batch of step 233 did it: the values of x" in corrupt.message
 
 
+@pytest.mark.parametrize(("peak", "recovered_at"), [(900, 200), (1, 134)])
+def test_only_a_huge_leap_answers_for_a_slow_rise_behind_it(peak, recovered_at):
+    steps = np.arange(300)
+    values = np.interp(steps, [138, 160, 199, 200], [0.1, 0.28, 0.28, 0.1])
+    values[133] = peak
+    (found,) = spikes(Curve(steps, values), 1.3, 0.2)
+    assert (found.step, found.peak, found.recovered_at) == (133, peak, recovered_at)
+
+
 def test_a_leap_right_after_a_gap_in_the_curve_gets_no_later_step():
     steps = np.append(np.arange(0, 640, 16), np.arange(640, 720))
     for start, wanted in ((645, []), (660, [660])):

@@ -63,7 +63,7 @@ def _misfits(
                 looks_through=bool(flagged(flags, Flag.LOGITS).any()),
                 zero_share=1.0 if math.isnan(zeros) else zeros,
             )
-            misfits += _one_class(evidence, learning)
+            misfits += () if _is_a_judge(evidence, last) else _one_class(evidence, learning)
         if misfits and (last.name or misfits[0].message) not in seen:
             seen.add(last.name or misfits[0].message)
             yield min(misfits, key=lambda misfit: misfit.certainty), last, term
@@ -75,6 +75,17 @@ def _units(evidence: Evidence, last: LastLayer) -> int | None:
     if (row := outputs.row.get(last.name or "")) is None:
         return None
     return 1 if smallest(outputs["min"][row]) == 1 and 1 in outputs.series[row].shape else None
+
+
+def _is_a_judge(evidence: Evidence, last: LastLayer) -> bool:
+    """A frozen network at the end, such as the discriminator that a generator must convince."""
+    model = evidence.model
+    before = model.reach(last.name or "", forward=False) | {last.name}
+    layers = (
+        model.layers.get(model.layer_of.get(name, "")) for name in model.flow if name in before
+    )
+    weighted = [layer.name for layer in layers if layer and layer.weights]
+    return bool(model.trained and weighted) and weighted[-1] not in model.trained
 
 
 def _one_class(evidence: Evidence, learning: Learning) -> Iterator[Misfit]:
