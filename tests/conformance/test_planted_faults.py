@@ -75,8 +75,7 @@ def test_targets_that_are_all_alike_suit_a_frozen_discriminator(tmp_path, is_fro
         judge.trainable = not is_frozen
         return keras.Sequential([keras.Input((4,)), layers.Dense(2), judge])
 
-    x, options = normal(640, 4), {"batch_size": 32, "epochs": 1}
-    Case(make, x=x, y=np.ones((640, 1)), loss="binary_crossentropy", fit=options).train(
-        lens(tmp_path)
-    )
+    case = Case(make, x=normal(640, 4), y=np.ones((640, 1)), loss="binary_crossentropy")
+    case.optimizer, case.fit = lambda: keras.optimizers.Adam(0.1), {"batch_size": 32, "epochs": 1}
+    case.train(lens(tmp_path))
     assert any(one.rule == "output_mismatch" for one in ll.diagnose(tmp_path)) != is_frozen
