@@ -32,6 +32,7 @@ from tb_layerlens.backends.torch.private import (
     without_modes,
     workers,
 )
+from tb_layerlens.backends.torch.shares import shares_of
 from tb_layerlens.backends.torch.workers import batch_divisor
 
 
@@ -96,37 +97,17 @@ class TorchListener(DenseListener):
     def backward(self, original: Original, tensors: Any, /, *args: Any, **kwargs: Any) -> None:
         variables = [one for one in self.variables.values() if one.trainable]
         weights = list(map(private.value_of, variables))
-        with self._going_back(tensors) as loss, self._shares_of(weights, loss) as shares:
-            original(tensors, *args, **kwargs)
+        with self._going_back(tensors) as loss:
+            keep = functools.partial(self._kept_share, loss)
+            # With several workers only `grad` has the whole batch's gradient.
+            with shares_of(weights if self._slots and workers() == 1 else (), keep) as shares:
+                original(tensors, *args, **kwargs)
         with self.sightings.own_work():
             loss.variables = variables
             self._keep(loss, (None if id(one) in shares else one.grad for one in weights))
             for at, one in enumerate(weights if shares else ()):
                 loss.gradients[at] = shares.get(id(one), loss.gradients[at])
             self._applying.add(loss, [one.grad for one in weights])
-
-    @contextlib.contextmanager
-    def _shares_of(self, weights: Sequence[Any], loss: SeenLoss) -> Iterator[dict[int, Any]]:
-        """By id, what this pass adds to the weights that have a gradient already.
-
-        With several workers only `grad` has the whole batch's.
-        """
-        shares: dict[int, Any] = {}
-
-        def hook(slots: TorchSlots, weight: int, gradient: Any) -> None:
-            with self.sightings.own_work(), without_modes():
-                if shares.get(weight, gradient) is None:
-                    shares[weight] = slots.keep_weight_gradient(gradient, loss)
-                else:  # It comes in parts, as from reentrant checkpoints.
-                    shares.pop(weight, None)
-
-        with contextlib.ExitStack() as scope:
-            for one in weights if workers() == 1 else ():
-                if self._slots and one.grad is not None and one.requires_grad:
-                    shares[id(one)] = None
-                    own = functools.partial(hook, self._slots, id(one))
-                    scope.callback(one.register_hook(own).remove)
-            yield shares
 
     def grad(self, original: Original, outputs: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
         given = [inputs] if isinstance(inputs, torch.Tensor) else inputs
@@ -259,6 +240,11 @@ class TorchListener(DenseListener):
         if self._slots:
             keep = self._slots.keep_weight_gradient
             loss.gradients = [None if one is None else keep(one, loss) for one in gradients]
+
+    def _kept_share(self, loss: SeenLoss, gradient: Any) -> Any:
+        with self.sightings.own_work(), without_modes():
+            return self._slots and self._slots.keep_weight_gradient(gradient, loss)
+        return None
 
     def _catch(self, tensor: Any, alone: bool) -> tuple[Any, Gradients] | None:
         if self.sightings.settings.is_probe and not tensor.requires_grad:
