@@ -16,7 +16,8 @@ import pytest
 import tb_layerlens as ll
 from tb_layerlens.records.measurement import Task
 from tb_layerlens.records.numpy_kernel import measure
-from tests.conformance.oracle import assert_same_weights, assert_stats, fresh, normal
+from tests.conformance import oracle, own_loops
+from tests.conformance.oracle import Case, assert_same_weights, assert_stats, fresh, normal
 from tests.conformance.test_device_kernel import assert_same, finished, kernel
 
 ROWS, UNITS, NAN_STEP = 256, 2_048, 6  # Several times as large as its summary.
@@ -110,6 +111,18 @@ def check(folder, make_distribution):
     assert run.metrics(4)["loss"] == pytest.approx(np.mean(error**2), 1e-5)
 
 
+def check_own_loop(folder):
+    """The step shards its batch and donates its state."""
+    import jax
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+    mesh = Mesh(np.array(jax.devices()), ("batch",))
+    whole, rows = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), ("batch",)))
+    jit = {"in_shardings": (whole, rows, rows), "out_shardings": whole, "donate_argnums": 0}
+    with mock.patch.object(own_loops, "BATCH", 8), mock.patch.object(oracle, "BATCH", 8):
+        own_loops.check(Case(x=X[:24], y=Y[:24]), folder, jit=jit)
+
+
 def model_parallel():
     mesh = keras.distribution.DeviceMesh(
         (2, 2), ["batch", "model"], keras.distribution.list_devices()
@@ -133,5 +146,6 @@ def test_data_and_model_parallelism(tmp_path):
 def main():
     """In a process of its own, since the number of devices can only be set before JAX starts."""
     check_kernel()
+    check_own_loop(Path(sys.argv[1], "own"))
     check(Path(sys.argv[1], "data"), keras.distribution.DataParallel)
     check(Path(sys.argv[1], "model"), model_parallel)
