@@ -258,6 +258,13 @@ class ObservedStep:
     has_all_layers: bool | None = None
     """Whether it holds every layer's output. None if that is so unless layers were selected."""
 
+    @property
+    def steps_to_update(self) -> int:
+        """How many steps later an optimizer that accumulates applies this one's gradients."""
+        period = self.outline.accumulates if self.outline else 0
+        counts = self.counts_before.values() if period else ()
+        return next((period - 1 - count % period for count in counts), 0)
+
     def read_numbers(self, to_numpy: Callable[[Any], Array]) -> None:
         """Fills in the fields that `unread` stands for."""
 

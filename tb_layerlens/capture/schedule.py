@@ -21,13 +21,14 @@ class Schedule:
     """Every step below this one is due, as after a spike."""
     last_logged: int | None = None
     _due: int = 0
+    _update_due: int | None = None
     _snapshot_due: int = 0
     _epoch_has_begun: bool = False
     _saved: float = _MOST_SAVED
 
     def is_due(self, step: int) -> bool:
         is_regular = self._epoch_has_begun if self.every == "epoch" else step >= self._due
-        return is_regular or step < self.all_until
+        return is_regular or step < self.all_until or step == self._update_due
 
     def wants_snapshot(self, step: int) -> bool:
         return step >= self._snapshot_due
@@ -35,7 +36,10 @@ class Schedule:
     def begin_epoch(self) -> None:
         self._epoch_has_begun = True
 
-    def note_logged(self, step: int) -> None:
+    def note_logged(self, step: int, steps_to_update: int = 0) -> None:
+        """An optimizer that accumulates would else change the weights only out of sight."""
+        if self.every is None and step != self._update_due:
+            self._update_due = step + steps_to_update if steps_to_update else None
         self.last_logged, self._epoch_has_begun = step, False
         self.go_to(step + 1)
         if self.wants_snapshot(step):

@@ -287,7 +287,7 @@ class Session:
         if is_due or observed.is_unplanned:
             training.log.add(record, keep_room=True)
         if is_due:
-            schedule.note_logged(step)
+            schedule.note_logged(step, observed.steps_to_update)
         self._backoff.succeed()
         if is_first:
             self._check_selection()

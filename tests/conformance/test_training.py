@@ -81,6 +81,18 @@ def test_gradients_are_logged_before_clipping(tmp_path):
     assert run.stats("out/kernel", "weight_gradient", 2).norm > 0.1
 
 
+@pytest.mark.slow
+def test_the_step_that_applies_a_logged_gradient_is_logged_too(tmp_path):
+    """Else no logged step would have an update, once they are all even."""
+    x, y = normal(64 * BATCH, 4), normal(64 * BATCH, 2)
+    case = Case(x=x, y=y, optimizer=lambda: keras.optimizers.SGD(gradient_accumulation_steps=4))
+    case.train(lens(tmp_path, every=None))
+    run = ll.read(tmp_path)
+    late = [step for step in run.steps if step >= 100]
+    assert late == [100, 103, 110, 111, 120, 123]
+    assert [one for one in late if run.stats("out/kernel", "update", one).norm] == late[1::2]
+
+
 def test_accumulation_counts_batches(tmp_path):
     case = Case(optimizer=lambda: keras.optimizers.SGD(gradient_accumulation_steps=3))
     run = case.check(tmp_path)
