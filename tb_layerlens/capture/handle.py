@@ -59,7 +59,7 @@ def _number(name: str, value: Any) -> float:
         raise ValueError(f"{name} is logged already, at every step. Choose another name.")
     try:
         if not isinstance(value, str | bytes):
-            return float(value)
+            return float(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError):
         pass
     raise TypeError(f"{name} must be one number, but is {value!r}.")

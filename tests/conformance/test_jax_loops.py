@@ -53,7 +53,7 @@ def assert_updates(run, step, before, after):
 
 
 def test_lookalikes_of_the_weights_are_told_from_them(tmp_path):
-    """Averages, momenta and gradients all have their shapes, and come first."""
+    """Averages, momenta, gradients and the old weights all have their shapes, and come first."""
     model = fresh(mlp)
 
     def train_step(state, batch, rate):
@@ -72,7 +72,7 @@ def test_lookalikes_of_the_weights_are_told_from_them(tmp_path):
         )
         average = jax.tree.map(lambda a, w: a + 0.5 * (w - a), state["average"], weights)
         new = {"average": average, "key": key, "momenta": momenta, "weights": weights}
-        return gradients, new | {"count": state["count"] + 1}
+        return (gradients, state["weights"]), new | {"count": state["count"] + 1}
 
     def train(log_dir):
         state = {name: values_of(model) for name in ("average", "momenta", "weights")}
@@ -235,3 +235,15 @@ def test_a_loop_over_small_batches_within_the_step(tmp_path):
             states.append(step(*states[-1]))
     update = states[3][1][0] - states[2][1][0]
     assert_stats(ll.read(tmp_path), "norm/moving_mean", "update", 2, update)
+
+
+def test_a_loader_that_fills_the_same_array_again(tmp_path):
+    model, batch = fresh(mlp), X.copy()
+    weights = values_of(model)
+    with watched(jax.jit(functools.partial(descent, model)), tmp_path, every=100) as step:
+        for at in range(9):
+            batch[:] = X + at / 10
+            batch[3, 0] = np.nan if at == 7 else 0
+            weights = jax.block_until_ready(step(weights, batch, Y))
+    assert "(example 3 of the batch), step 7." in ll.diagnose(tmp_path)[0].message
+    assert ll.read(tmp_path).steps == [0, 7]

@@ -101,3 +101,13 @@ def test_a_compiled_part_of_a_model_is_left_alone(tmp_path):
     assert len(run.names("weight_gradient")) == 4
     assert "torch.compile" in why(run, "hidden", "activation")
     assert list(seen.activations) == ["hidden", "within", "out"]
+
+
+@pytest.mark.filterwarnings("error:Converting a tensor with requires_grad")
+def test_a_number_of_your_own_may_need_a_gradient(tmp_path):
+    model = Case().model()
+    train_step = own_loops.stateful_step(model, model.optimizer, own_loops.squared_error)
+    with watched(train_step, tmp_path, model=model) as step:
+        step(X, Y)
+        step.log(val_loss=torch.ones((), requires_grad=True) / 4)
+    assert ll.read(tmp_path).curve("val_loss")[1].tolist() == [0.25]

@@ -90,7 +90,7 @@ class JaxHistory(KeptSteps):
                 changed = self._set_from_outside(arrays, latest)
         if self.has_room_for(size, self._state_bytes):
             changed_bytes = sum(arrays[at].nbytes for at in changed)
-            self.keep((data, is_stacked, changed), size, changed_bytes)
+            self.keep((_lasting(data), is_stacked, changed), size, changed_bytes)
             if is_stacked:
                 self.steps += count_of(data) - 1
             elif self._steps_per_execution > 1:
@@ -143,6 +143,13 @@ class JaxHistory(KeptSteps):
         is_on_one = [len(own) for own in {frozenset(one.devices()) for one in arrays}] == [1]
         copies = _packed(arrays) if is_on_one else self._arrays.copies(arrays)
         return [(copy, one.sharding) for copy, one in zip(copies, arrays, strict=True)]
+
+
+def _lasting(data: Any) -> Any:
+    """A loader may fill the same NumPy array again."""
+    if not any(isinstance(one, np.ndarray) for one in jax.tree.leaves(data)):
+        return data
+    return jax.tree.map(lambda one: one.copy() if isinstance(one, np.ndarray) else one, data)
 
 
 class _Packed(NamedTuple):

@@ -16,10 +16,26 @@ class _Origin(NamedTuple):
 
 
 def successors(program: Any) -> dict[int, int]:
-    """By an argument's place, that of the nearest result that is made from it value by value."""
+    """By an argument's place, that of the nearest result that is made from it value by value.
+
+    One that the batch has had a part in comes first, since a step may also give out the old value.
+    """
     given = [_Origin(0, at) for at in range(len(program.invars))]
-    found = sorted((one, at) for at, one in enumerate(_origins(program, given)) if one)
-    return {origin.argument: at for origin, at in reversed(found)}
+    results = enumerate(zip(_origins(program, given), _are_unmixed(program), strict=True))
+    found = sorted((is_unmixed, one, at) for at, (one, is_unmixed) in results if one)
+    return {origin.argument: at for _, origin, at in reversed(found)}
+
+
+def _are_unmixed(program: Any) -> list[bool]:
+    """Of each result, whether it depends only on single numbers and arguments of its shape."""
+    shapes = {one: {_shape_of(one)} for one in program.invars}
+
+    def of(tensor: Any) -> set[Any]:
+        return shapes.get(tensor, set()) if isinstance(tensor, Var) else set()
+
+    for equation in program.eqns:
+        shapes |= dict.fromkeys(equation.outvars, set().union(*map(of, equation.invars)))
+    return [of(one) <= {_shape_of(one), ()} for one in program.outvars]
 
 
 def _origins(program: Any, given: Sequence[_Origin | None]) -> list[_Origin | None]:
