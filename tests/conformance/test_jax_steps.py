@@ -22,6 +22,7 @@ from tests.conformance.oracle import (
     past_the_input,
     why,
 )
+from tests.conformance.own_steps import Stepping
 from tests.conformance.test_executions import case_of, losses_by_hand, one_by_one, train_both
 
 pytestmark = pytest.mark.skipif(BACKEND != "jax", reason="It is about JAX.")
@@ -121,6 +122,21 @@ def test_keras_own_loop_takes_over_if_ours_cannot_be_traced(tmp_path, monkeypatc
 @both_loss_scales
 def test_hidden_gradients_are_unscaled(tmp_path, optimizer):
     check_weight_gradients(tmp_path, stepping(in_halves), optimizer=optimizer)
+
+
+def test_gradients_at_the_inputs_in_rare_forms(tmp_path):
+    class Own(Stepping):
+        def step(self, x, y):
+            x += jax.grad(lambda factor, x: self(factor * x).sum(), -1)(0.1, x)
+            outputs, back = jax.vjp(self, x)
+            x += jax.jit(lambda back, outputs: back(outputs)[0])(back, outputs)
+            x *= jax.grad(lambda z: z * z / 4, holomorphic=True)(1 + 0j).real
+            self.apply(self.gradients(lambda: self.error(x, y)))
+
+    case = Case(Own, x=X[:12], y=Y[:12])
+    plain = case.train()
+    assert_same_weights(case.train(lens(tmp_path)).get_weights(), plain.get_weights(), ROUNDING)
+    assert ll.read(tmp_path).names("activation_gradient") == ["hidden#3", "out#3"]
 
 
 def test_a_pull_back_from_the_predictions(tmp_path):

@@ -107,12 +107,13 @@ class JaxListener(DenseListener, StandInRandom):
     def value_and_grad(
         self, original: Original, function: Any, argnums: Any = 0, has_aux: bool = False, **kw: Any
     ) -> Any:
-        numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+        given = [argnums] if isinstance(argnums, int) else list(argnums)
         plain = original(function, argnums, has_aux, **kw)
 
         @functools.wraps(plain)
         def differentiated(*args: Any, **kwargs: Any) -> Any:
-            if not (taken := self._begin_gradient(args, numbers)):
+            numbers = [number + len(args) if number < 0 else number for number in given]
+            if kw.get("holomorphic") or not (taken := self._begin_gradient(args, numbers)):
                 return plain(*args, **kwargs)
             forward = functools.partial(self._forward, taken, function, has_aux)
             both = original(forward, (0, *(number + 1 for number in numbers)), True, **kw)
@@ -137,7 +138,7 @@ class JaxListener(DenseListener, StandInRandom):
         with self.sightings.own_work():
             taken.arrived(outer)
 
-        def pull_back(cotangent: Any) -> Any:
+        def pull_back(back: Any, cotangent: Any) -> Any:
             if self._taken or not self.is_in_own_graph or taken.loss in self.sightings.seen:
                 return back(cotangent)[1:]
             with self._within(taken):
@@ -146,7 +147,7 @@ class JaxListener(DenseListener, StandInRandom):
                 self._saw_gradients(taken, gradients)
             return gradients
 
-        return value, jax.tree_util.Partial(pull_back), *[aux] * has_aux
+        return value, jax.tree_util.Partial(pull_back, back), *[aux] * has_aux
 
     def stateless_apply(self, original: Original, optimizer: Any, /, *args: Any, **kw: Any) -> Any:
         with self.sightings.own_work():
