@@ -50,6 +50,7 @@ def test_a_huge_embedding_gradient_is_never_made_dense(tmp_path, monkeypatch):
 
 
 @both_modes
+@pytest.mark.slow
 def test_strings_integers_booleans_ragged_and_sparse_tensors(tmp_path, eager):
     class Odd(keras.Model):
         def __init__(self):

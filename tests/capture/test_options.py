@@ -75,6 +75,7 @@ def test_beside_keras_own_tensorboard_callback(tmp_path):
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30, 0.0, np.inf])
+@pytest.mark.slow
 def test_extreme_activations(tmp_path, scale):
     class Extreme(keras.Model):
         def __init__(self):
@@ -118,6 +119,7 @@ def test_our_failure_warns_once_and_training_goes_on(tmp_path, monkeypatch, vict
         case.train(ll.LayerLens(tmp_path, strict=True))
 
 
+@pytest.mark.slow
 def test_a_twin_that_cannot_run_is_undone(tmp_path, monkeypatch):
     run = Twin.run
 

@@ -114,6 +114,7 @@ def test_random_models_train_bit_for_bit(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_random_fusable_models_train_bit_for_bit(tmp_path, seed):
     assert_trains_bit_for_bit(tmp_path, lambda: fusable_model(seed, frozen=seed % 4 > 0))
 

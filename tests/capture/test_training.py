@@ -84,6 +84,7 @@ def test_xla(tmp_path):
     Case(compile={"jit_compile": True}, drift=1e-6, rtol=1e-4).check(tmp_path)
 
 
+@pytest.mark.slow
 def test_several_steps_in_one_execution_over_data_of_unknown_length(tmp_path):
     def train(count, *callbacks):
         model = Case(compile={"steps_per_execution": count}).model()
@@ -245,6 +246,7 @@ def test_two_models_in_two_threads(tmp_path):
         case.check_step(ll.read(tmp_path / str(index)), 2, plain, *history.weights[2:4])
 
 
+@pytest.mark.slow
 def test_a_step_that_would_be_traced_differently_now_is_left_alone(tmp_path):
     def train(*callbacks):
         model = Case().model()

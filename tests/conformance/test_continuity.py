@@ -43,6 +43,7 @@ def test_the_count_goes_on_over_fits_and_recompiling(tmp_path):
 
 @pytest.mark.parametrize("is_logged_again", [False, True])
 @pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.slow
 def test_a_new_loss_takes_effect_after_compiling_again(tmp_path, is_logged_again, steps):
     """JAX keeps a method's trace as long as a jitted function of it lives, garbage too."""
 

@@ -47,6 +47,7 @@ def uncompilable(tensor):
 
 
 @compiled_only
+@pytest.mark.slow
 def test_a_logged_step_that_xla_refuses(tmp_path, monkeypatch, force):
     if BACKEND == "jax":
         from tb_layerlens.backends.jax.stacks import StackingSlots as Slots
@@ -154,6 +155,7 @@ def test_after_an_error_of_the_steps_own_all_is_logged(tmp_path):
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="The others have no kernels by type.")
+@pytest.mark.slow
 def test_a_type_that_our_ops_have_no_kernel_for(tmp_path, force):
     def build():
         return with_a_side_output(lambda x: keras.ops.cast(x, "float8_e4m3fn"))

@@ -115,6 +115,7 @@ def test_an_unlogged_step_sends_for_one_vector(tmp_path, monkeypatch, force, on_
 
 @pytest.mark.skipif(FRAMEWORK == "torch", reason="PyTorch keeps examples only for a snapshot.")
 @pytest.mark.parametrize(("room", "kept"), [(0, 0), (100_000, 1), (2**30, 2)])
+@pytest.mark.slow
 def test_examples_that_no_snapshot_has_room_for_are_not_kept(
     tmp_path, monkeypatch, force, on_host, room, kept
 ):
@@ -138,6 +139,7 @@ def test_examples_that_no_snapshot_has_room_for_are_not_kept(
             run.tensor("hidden", "activation", 0)
 
 
+@pytest.mark.slow
 def test_a_replay_brings_the_examples_of_a_nans_step(tmp_path, force):
     force()
     kernel, bias, *_ = train(data=(X[:512], Y[:512]))

@@ -109,6 +109,7 @@ class Collections(Handwritten):
 
 
 @both_modes
+@pytest.mark.slow
 def test_lists_dicts_shared_layers_and_clashing_names(tmp_path, eager):
     case = Case(Collections, parts, compile=mode(eager))
     case.paths = lambda model: {

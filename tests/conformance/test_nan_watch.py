@@ -138,6 +138,7 @@ def test_in_the_input(tmp_path, part):
 
 
 @pytest.mark.parametrize("hook", ["method", "lambda"])
+@pytest.mark.slow
 def test_in_the_update_after_python_changed_the_learning_rate(tmp_path, hook):
     class Spoil(keras.callbacks.Callback):
         def on_train_batch_begin(self, batch, logs=None):

@@ -100,6 +100,7 @@ def test_accumulation_counts_batches(tmp_path):
     assert [step for step, flag in zip(run.steps, flags, strict=True) if not flag] == [2, 8]
 
 
+@pytest.mark.slow
 def test_a_model_saved_mid_run_carries_nothing_of_ours(tmp_path):
     saver = keras.callbacks.ModelCheckpoint(tmp_path / "model.keras", save_freq=3)
     model = Case().model()

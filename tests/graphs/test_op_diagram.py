@@ -134,6 +134,7 @@ def test_a_healthy_step_has_no_copies(training_graph):
     assert {leaf.copies for leaf in OpMap([training_graph]).diagram().root.leaves()} == {1}
 
 
+@pytest.mark.slow
 def test_fifty_thousand_ops_in_one_scope_stay_in_small_groups():
     graph = GraphDef()
     graph.node.add(name="op_0", op="Placeholder")
