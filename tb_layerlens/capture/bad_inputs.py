@@ -1,19 +1,18 @@
 """Which of a step's inputs hold a NaN or an infinity, and in which examples."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 
+from tb_layerlens.capture.observed import Batch
 from tb_layerlens.findings.origins import BadInput
 
 _MOST_EXAMPLES = 100
 
-Named = Sequence[tuple[str, Any]]
-
 
 def bad_inputs(
-    given: Named, batch: Named, harmless: Container[str], batch_has_inputs: bool
+    given: Batch, batch: Batch, harmless: Container[str], batch_has_inputs: bool
 ) -> list[BadInput]:
     """`given` is what the model got. That comes first, since it has the inputs' own names."""
     in_batch = [_examined(name, array) for name, array in batch]

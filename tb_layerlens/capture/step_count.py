@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tb_layerlens import storage
 from tb_layerlens.capture.protocols import Counts, LossScale
-from tb_layerlens.reading.data import LoggedDocument
+from tb_layerlens.reading.data import RunData
 from tb_layerlens.reading.index import RunIndex
 from tb_layerlens.records import format
 from tb_layerlens.records.start import NEW_COMPILE
@@ -31,7 +31,7 @@ class Skip(NamedTuple):
 
 def logged_skips(location: str) -> list[Skip]:
     found = []
-    for one in _documents(location, format.SKIP):
+    for one in _logged(location).documents(format.SKIP):
         with contextlib.suppress(LookupError, TypeError, ValueError, OverflowError):
             body = one.body
             found.append(Skip(int(body["applied"]), float(body["scale"]), int(body["skipped"])))
@@ -41,10 +41,9 @@ def logged_skips(location: str) -> list[Skip]:
 def resumed_step(location: str, counted: int, from_epoch: int) -> int:
     """An optimizer that was new at a later start, as for fine-tuning, has counted only since."""
     firsts = [0]
-    for one in _documents(location, format.START):
-        with contextlib.suppress(LookupError, TypeError):
-            if NEW_COMPILE in one.body["reasons"] or one.step + counted == from_epoch:
-                firsts.append(one.step)
+    for step, start in _logged(location).starts.items():
+        if NEW_COMPILE in start.reasons or step + counted == from_epoch:
+            firsts.append(step)
     # In a tie the later one, which hides fewer of the logged steps.
     return counted + min(reversed(firsts), key=lambda first: abs(first + counted - from_epoch))
 
@@ -60,5 +59,5 @@ def batches_seen(counts: Counts, scale: LossScale | None, skips: list[Skip]) -> 
     return {key: count + skipped for key, count in counts.items()}
 
 
-def _documents(location: str, topic: str) -> list[LoggedDocument]:
-    return RunIndex(storage.join(location, format.FOLDER)).view().documents(topic)
+def _logged(location: str) -> RunData:
+    return RunIndex(storage.join(location, format.FOLDER)).view()

@@ -30,15 +30,16 @@ class Stepping(keras.Model):
     def train_step(self, *arguments):
         *state, (x, y, *_) = arguments
         if not state:
-            return self.step(x, y) or {}
+            self.step(x, y)
+            return {}
         groups = self._groups()
         pairs = zip(*map(keras.tree.flatten, (groups, state[0])), strict=True)
         with keras.StatelessScope(pairs) as scope:
-            logs = self.step(x, y) or {}
-        return logs, tuple([scope.get_current_value(one) for one in own] for own in groups)
+            self.step(x, y)
+        return {}, tuple([scope.get_current_value(one) for one in own] for own in groups)
 
-    def gradients(self, loss_of, weights=None):
-        weights = self.trainable_weights if weights is None else weights
+    def gradients(self, loss_of):
+        weights = self.trainable_weights
         if BACKEND == "jax":
 
             def pure(values):
