@@ -8,9 +8,20 @@ from typing import Any, NamedTuple
 
 from tb_layerlens.records import names, origin
 from tb_layerlens.records.catalog import Series
+from tb_layerlens.records.facts import LayerRole
 from tb_layerlens.records.names import Key
 from tb_layerlens.records.origin import Origin
 from tb_layerlens.records.structure import Structure
+
+_WITH_FINITE_SLOPES = (
+    LayerRole.LINEAR,
+    LayerRole.ACTIVATION,
+    LayerRole.BATCH_NORMALIZATION,
+    LayerRole.NORMALIZATION,
+    LayerRole.EMBEDDING,
+    LayerRole.DROPOUT,
+    LayerRole.MOVING,
+)
 
 
 class BadInput(NamedTuple):
@@ -64,6 +75,12 @@ class Locator:
             self._targets[edge.source].append(edge.target)
         calls = [call for layer in structure.layers for call in layer.calls]
         self._outputs = {call.name: call.outputs for call in calls}
+        self._with_finite_slopes = {
+            call.name
+            for layer in structure.layers
+            if layer.role in _WITH_FINITE_SLOPES and layer.function
+            for call in layer.calls
+        }
         call_of = {output: call.name for call in calls for output in call.outputs}
         # For each call, in execution order, its first spoilt output and its first spoilt gradient.
         self._forward: dict[str, Key] = {}
@@ -95,7 +112,8 @@ class Locator:
             return Origin(origin.UNKNOWN, step, step, value, why_unknown=why)
         gradients = (Key(key.name, names.WEIGHT_GRADIENT) for key in self._keys(names.WEIGHT))
         faults = Faults(step, {key: value for key in gradients if key in self._series}, ())
-        return Locator(faults, self._series, self._structure)._in_backward_pass()
+        series = {key: self._series[key] for key in faults.spoilt}
+        return Locator(faults, series, self._structure)._in_backward_pass()
 
     def find(self) -> Origin:
         if self._faults.inputs:
@@ -175,7 +193,27 @@ class Locator:
         if self._faults.is_one_share and not self._backward:
             why = f"it was made on another worker, or in the backward pass of {call}"
             return self._origin(origin.UNKNOWN, self._spoilt[key], None, *key, (), why)
+        if self._cannot_make(call, key) and not self._has_gradient(call):
+            return self._next_to(origin.BACKWARD, key, call, ())
         return self._at(origin.BACKWARD, key, call)
+
+    def _cannot_make(self, call: str, key: Key) -> bool:
+        """Whether only a rare overflow lets its backward pass make the NaN that `key` shows."""
+        has_room = not any(one.dtype == "float16" for one in self._series.values())
+        return call in self._with_finite_slopes and self._spoilt[key] == "NaN" and has_room
+
+    def _is_cleared(self, user: str, call: str, key: Key) -> bool:
+        """Whether the NaN in the gradient of `call` cannot have come from `user`."""
+        left = {*self._around.get(call, ())} - {*self._around.get(user, ())}
+        was_finite_later = any(
+            self._has_gradient(one) and one not in self._backward for one in left
+        )
+        is_checked = user in self._faults.backward_finite
+        return is_checked or was_finite_later or self._cannot_make(user, key)
+
+    def _has_gradient(self, call: str) -> bool:
+        keys = (Key(one, names.ACTIVATION_GRADIENT) for one in self._outputs.get(call, ()))
+        return any(key in self._series for key in keys)
 
     def _after(self, call: str, key: Key) -> Origin:
         """The gradient reached `call` spoilt, from one of the calls that use its output."""
@@ -183,7 +221,7 @@ class Locator:
         users = [name for name in targets if name in self._outputs]
         if guilty := [user for user in users if checks.get(user) is False]:
             return self._at(origin.BACKWARD, key, guilty[-1])
-        if all(user in checks for user in users):
+        if all(self._is_cleared(user, call, key) for user in users):
             around = self._around.get(call, ())
             if len(users) < len(targets) and not around:
                 return self._origin(origin.BACKWARD, self._spoilt[key], None, *key)

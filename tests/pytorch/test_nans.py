@@ -84,11 +84,30 @@ def test_in_the_loss(tmp_path):
     assert origin_in(tmp_path).stage == "loss"
 
 
-def test_in_the_backward_pass(tmp_path):
-    root = Net(lambda m, x: (m.a(x) * x[:, :1]).abs().sqrt(), a=nn.Linear(6, 6))
-    run(nn.Sequential(root, nn.Linear(6, 3)), tmp_path, spoilt(0))
-    found = origin_in(tmp_path)
-    assert (found.stage, found.layer) == ("backward", "0/a")
+def root(m, x):
+    """Its slope is infinite where the first input is zero."""
+    return (m.a(x) * x[:, :1]).abs().sqrt()
+
+
+@pytest.mark.parametrize(
+    ("where", "every", "place"),
+    [
+        ("in a block", 1, "layer 0"),
+        ("in a block", 100, "the ops after 0/a"),
+        ("before a custom layer", 1, "layer 0"),
+        ("between layers", 1, "the ops after a"),
+        ("between layers", 100, "the ops after a"),
+    ],
+)
+def test_in_the_backward_pass_no_innocent_layer_is_blamed(tmp_path, where, every, place):
+    block, last = Net(root, a=nn.Linear(6, 6)), nn.Linear(6, 3)
+    models = {
+        "in a block": nn.Sequential(block, last),
+        "before a custom layer": nn.Sequential(block, Net(lambda m, x: x * 2), last),
+        "between layers": Net(lambda m, x: m.b(root(m, x)), a=block.a, b=last),
+    }
+    run(models[where], tmp_path, spoilt(0), every=every)
+    assert f"first appeared in {place}, backward pass" in origin_in(tmp_path).sentence()
 
 
 def test_in_a_later_micro_batch(tmp_path):
