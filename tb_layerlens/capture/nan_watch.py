@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from tb_layerlens.capture.bad_inputs import bad_inputs
+from tb_layerlens.capture.naming import NamedWeight
 from tb_layerlens.capture.observed import Input, ObservedStep
 from tb_layerlens.capture.recent_steps import RecentSteps
 from tb_layerlens.capture.recorder import Recorder
@@ -62,7 +63,8 @@ class NanWatch:
 
         `is_late` says that a further step has run, so that the weights are no longer theirs.
         """
-        recent, is_suspect = self.recent, not math.isfinite(sum(observed.losses))
+        recent = self.recent
+        is_suspect = observed.is_broken or not math.isfinite(sum(observed.losses))
         if record:
             self._note_logged(first, observed)
             if not self._harmless.has_seen_a_step:
@@ -90,6 +92,19 @@ class NanWatch:
     def shows_nan(self, observed: ObservedStep) -> bool:
         spoilt = self._spoilt(self._recorder.record_all_layers(observed, self.recent.first))
         return "NaN" in (*spoilt.values(), *(one.value for one in self._bad_inputs(observed)))
+
+    def spoilt_weight(self, step: int) -> str | None:
+        """The name of one that is not finite before this step."""
+        if self._weights_are_finite():
+            self._clean_at = step
+            return None
+        weights = self._recorder.readable_weights
+        return next(one.name for one in weights if not self._have_passed(self._checks([one])))
+
+    def trace_skipped(self, step: int, observed: ObservedStep | None) -> Origin:
+        """Where the NaN was made for which the loop skipped a batch before this step."""
+        record = self._recorder.record_all_layers(observed, step) if observed else None
+        return self._investigate(step, step + 1, observed or ObservedStep(), record).origin
 
     def can_wait(self, stop: int) -> bool:
         """Whether the steps up to `stop` may be taken in after the next one. If the weights are
@@ -276,9 +291,10 @@ class NanWatch:
     def _have_passed(self, checks: Sequence[Any]) -> bool:
         return all(map(self._recorder.arrays.to_numpy, checks))
 
-    def _checks(self) -> list[Any]:
+    def _checks(self, weights: Sequence[NamedWeight] = ()) -> list[Any]:
+        """Of all weights, unless some are given."""
         arrays, groups = self._recorder.arrays, defaultdict(list)
-        weights = self._recorder.readable_weights
+        weights = weights or self._recorder.readable_weights
         floats = [one for one in weights if "float" in arrays.describe(one.variable).dtype]
         values = arrays.read([one.variable for one in floats], copy=False)
         for weight, value in zip(floats, values, strict=True):

@@ -255,6 +255,8 @@ class ObservedStep:
     documents: Sequence[Document] = ()
     is_unplanned: bool = False
     """Whether the step was not due, and its loss made the back end log what it still could."""
+    is_broken: bool = False
+    """Whether a NaN ended it before its update, so that its loss may still be finite."""
     has_all_layers: bool | None = None
     """Whether it holds every layer's output. None if that is so unless layers were selected."""
 

@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from queue import SimpleQueue
 
 from tb_layerlens import storage
@@ -59,7 +59,7 @@ class Reporter:
         self.concluded_at = -1
         self._location = location
         self._index = RunIndex(storage.join(location, format.FOLDER))
-        self._told: set[tuple[str, str | None]] = set()
+        self._told: set[Hashable] = set()
         self._judgement: _Judgement | None = None
         self._index_lock = threading.Lock()  # A Ctrl-C can make us lose track of a judgement.
         self._judged_at = self._ending_judged_at = -1
@@ -144,5 +144,7 @@ class Reporter:
         return new
 
 
-def _subject(finding: Finding) -> tuple[str, str | None]:
-    return finding.rule, None if finding.rule in _OF_THE_WORST_LAYER else finding.layer
+def _subject(finding: Finding) -> Hashable:
+    """A NaN that does harm is news even after a warning of one that the loop skipped."""
+    layer = None if finding.rule in _OF_THE_WORST_LAYER else finding.layer
+    return finding.rule, layer, finding.severity if finding.rule == "non_finite" else None

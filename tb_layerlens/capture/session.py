@@ -1,6 +1,7 @@
 """The core's driver: it has the steps that are due logged, and the others watched."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,6 +12,7 @@ from tb_layerlens.capture.garbage import uncollected
 from tb_layerlens.capture.nan_watch import NanWatch
 from tb_layerlens.capture.observed import Loss, ObservedStep
 from tb_layerlens.capture.recorder import Recorder
+from tb_layerlens.capture.skipping import STUCK_AFTER, Look
 from tb_layerlens.capture.telling import Teller
 from tb_layerlens.capture.watching import Watch
 from tb_layerlens.errors import LayerLensError, listing
@@ -50,6 +52,7 @@ class Session:
         self._outset = Outset(conditions, {}, None, 0, 0, about, self._observer.sharing)
         self._training: Training | None = None
         self._early_numbers: dict[str, float] = {}
+        self._early_skips = 0
         self._watch = Watch(recorder, failures, options.trace_nan)
         self._backoff = Backoff()
         self._late: tuple[int, int, ObservedStep] | None = None
@@ -149,22 +152,34 @@ class Session:
             failure = error
         self._take(observed, count, failure)
 
-    def end_broken_step(self, look: Callable[[], ObservedStep | None]) -> None:
+    def end_broken_step(self, look: Look) -> None:
         """After `cancel_step`: takes the step after all if a NaN broke it off, as PyTorch's can.
 
-        `look` gives it with a loss of NaN, or None if something else did. Nothing here may hide
-        the step's own error.
+        `look` gives None if something else did. Nothing here may hide the step's own error.
         """
         observed = None
         with contextlib.suppress(Exception):  # After another error, looking may fail too.
             observed = look()
         if observed:
-            observed.is_unplanned = True
+            observed.is_unplanned = observed.is_broken = True
             with Failures(strict=False).guard("trace a NaN or a spike"):
                 self._take(observed, 1, None)
                 if training := self._training:
                     step = training.step - 1
-                    training.note(step, f"Step {step:,} broke off, and its loss counts as NaN.")
+                    is_finite = math.isfinite(sum(observed.losses))
+                    how = " before its update" if is_finite else ", and its loss counts as NaN"
+                    training.note(step, f"Step {step:,} broke off{how}.")
+
+    def skip_batches(self, look: Look, count: int) -> None:
+        """Takes batches that the loop left out because of a NaN. `look` gives the first."""
+        if training := self._training:
+            with self._failures.guard("trace a NaN or a spike"):
+                self.teller.after_nan(self._watch.after_skips(training, look, count))
+            self.teller.after_step(is_logged=False)
+        else:
+            self._early_skips += count
+            if self._early_skips >= STUCK_AFTER:  # There may never be a first step.
+                self.end_broken_step(look)
 
     def shows_nan(self, observed: ObservedStep) -> bool:
         """Whether a logged step that has no loss holds one."""
@@ -216,6 +231,7 @@ class Session:
         if self._training:
             self._catch_up(self._training)
             self._training.write_curves()
+            self._watch.write_skips(self._training)
             self._training.log.flush()
 
     def close(self, *, has_failed: bool = False) -> None:
@@ -232,6 +248,7 @@ class Session:
                     self._catch_up(training)
                 training.hand_on(self._subject(), self._observer)
                 training.write_curves()
+                self._watch.write_skips(training)
                 if not training.may_go_on and (data := self._recorder.take_data()):
                     training.tell(max(training.step - 1, 0), *data)
                 # An interrupted step may or may not have changed the weights.

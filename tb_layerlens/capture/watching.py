@@ -10,6 +10,7 @@ from tb_layerlens.capture.nan_watch import Discovery, NanWatch
 from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.recent_steps import RecentSteps
 from tb_layerlens.capture.recorder import Recorder
+from tb_layerlens.capture.skipping import Look, SkippedBatches
 from tb_layerlens.capture.spikes import STEPS_AFTER, STEPS_BEFORE
 from tb_layerlens.failures import Backoff, Failures, cause_of
 from tb_layerlens.records import format
@@ -26,6 +27,7 @@ class Watch:
         self._nans: NanWatch | None = None
         self._backoff = Backoff()
         self._logged = deque[int](maxlen=STEPS_BEFORE + 1 + STEPS_AFTER)
+        self._skipped, self._skips_written = SkippedBatches(), 0
         if is_on:
             self._history.restart()
 
@@ -55,6 +57,8 @@ class Watch:
                 self._logged.append(step)
             nans = self._nans = self._nans or NanWatch(self._recorder, step)
             nans.recent.add(training.step, observed.losses)
+            if observed.losses:
+                self._skipped.since_update = 0
             is_late, spike = stop < training.step, training.last_spike
             # One replay serves all steps since the spike, unless a NaN ends the watch first.
             if spike is not None and not (
@@ -76,6 +80,22 @@ class Watch:
             self._failures.report("trace a NaN or a spike", error)
             return None
 
+    def after_skips(self, training: Training, look: Look, count: int) -> Origin | None:
+        """Takes batches that the loop left out for a NaN. Gives an origin if that is news."""
+        if not self._nans:
+            return None
+        is_first = not self._skipped.count
+        if harm := self._skipped.add(self._nans, training.step, look, count):
+            return self._write(training, Discovery(harm))
+        if self._skipped.count >= 2 * self._skips_written:
+            self.write_skips(training)
+        return self._skipped.origin if is_first else None
+
+    def write_skips(self, training: Training) -> None:
+        if (origin := self._skipped.origin) and self._skipped.count > self._skips_written:
+            self._skips_written = self._skipped.count
+            self._tell(training, format.BAD_BATCH, origin)
+
     def at_end(self, training: Training) -> Origin | None:
         nans, self._nans = self._nans, None
         return self._write(training, nans.at_end(training.step)) if nans else None
@@ -96,9 +116,12 @@ class Watch:
         training.has_met_nan = True
         if found.record:
             training.log.add(found.record)
+        return self._tell(training, format.ORIGIN, found.origin)
+
+    def _tell(self, training: Training, topic: str, origin: Origin) -> Origin:
         worker = self._recorder.observer.worker if self._recorder.has_one_share else None
-        origin = replace(found.origin, worker=worker)
-        training.tell(origin.last_step, Document(format.ORIGIN, origin.to_json()))
+        origin = replace(origin, worker=worker)
+        training.tell(origin.last_step, Document(topic, origin.to_json()))
         return origin
 
     def _end(self) -> None:

@@ -11,6 +11,7 @@ from tb_layerlens.findings.finding import NOTE, WARNING, Finding, Findings
 from tb_layerlens.findings.learning import Learning
 from tb_layerlens.findings.obstacles import in_the_weights
 from tb_layerlens.findings.pytorch_words import in_pytorchs_words
+from tb_layerlens.findings.ranking import beside
 from tb_layerlens.findings.rules import (
     activation_growth,
     attention_collapse,
@@ -125,6 +126,9 @@ def find(
         learning = Learning(evidence)
         for rule in _OF_THE_WHOLE if breakdown.sound_steps else _OF_THE_FIRST_STEP:
             found = rule.review(evidence, learning, found)
+    # It comes last, so that no rule takes it for the cause of what it sees.
+    if not breakdown.did_harm and (skipped := non_finite.skipped(data)):
+        found = beside(skipped, found)
     found = [finding for finding in found if not _must_wait(evidence, finding)]
     return list(map(in_pytorchs_words, found)) if evidence.is_pytorch else found
 

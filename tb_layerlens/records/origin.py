@@ -41,8 +41,13 @@ class Origin:
     """For `UNKNOWN`, whether the step was logged, but the pass that made it could not be seen."""
     worker: int | None = None
     """Who found it, if each worker has its own part of the batch."""
+    aftermath: str = ""
+    """A sentence on what followed, if the loop skipped that batch."""
 
     def sentence(self) -> str:
+        return f"{self._whence()} {self.aftermath}".rstrip()
+
+    def _whence(self) -> str:
         when = f"step {self.first_step}"
         if self.first_step != self.last_step:
             when = f"between steps {self.first_step} and {self.last_step}"
@@ -87,4 +92,5 @@ class Origin:
             bool(data.get("is_between")),
             bool(data.get("is_hidden")),
             None if data.get("worker") is None else int(data["worker"]),
+            str(data.get("aftermath", "")),
         )

@@ -86,6 +86,20 @@ def test_lightning_logs_each_epoch_and_stops_on_a_finding(tmp_path):
     assert (callback.findings[0].rule, callback.findings[0].step) == ("non_finite", 5)
 
 
+def test_lightning_with_a_step_that_gives_none_at_a_nan(tmp_path):
+    class Guarded(Classifier):
+        def training_step(self, batch, index):
+            loss = super().training_step(batch, index)
+            return loss if loss.isfinite() else None
+
+    data, callback = batches(9), ll.LightningCallback(tmp_path, every=100, strict=True)
+    data[5][0][2, 0] = math.nan
+    fit(Guarded(), [callback], data, max_epochs=2)
+    (found,) = (one for one in callback.findings if one.rule == "non_finite")
+    assert (found.severity, found.step) == ("warning", 5)
+    assert "example 2" in found.message and "that batch and 1 more" in found.message
+
+
 def test_lightning_counts_each_optimizers_step(tmp_path):
     class Pair(lightning.LightningModule):
         def __init__(self):

@@ -13,6 +13,7 @@ import tb_layerlens as ll
 from tests.pytorch.oracle import Oracle, attach
 from tests.pytorch.small_models import Net, batches, mlp, same_state, train
 from tests.pytorch.test_nans import AT, origin_in
+from tests.pytorch.test_skipping import GUARDS, guarded, logarithm, only_nan_finding, root
 from tests.second_device.device import DEVICE, OnDevice
 
 
@@ -118,6 +119,21 @@ def test_a_nan_of_the_backward_pass(tmp_path, clips):
     found = origin_in(tmp_path)
     assert (found.stage, found.layer) == (("unknown", None) if clips else ("backward", "0/b"))
     assert "backward pass" in str(lens.findings[0])
+
+
+@pytest.mark.parametrize(
+    ("make", "value", "guard", "layer"),
+    [
+        (logarithm, -60, GUARDS[0], "0"),
+        (logarithm, -60, GUARDS[1], "0"),
+        (root, 0, GUARDS[1], None),
+    ],
+)
+def test_a_batch_that_the_loop_skips(tmp_path, make, value, guard, layer):
+    with attach(model := make().to(DEVICE), tmp_path, every=100):
+        guarded(model, spoilt(value), guard)
+    found = only_nan_finding(tmp_path)
+    assert (found.severity, found.layer, found.step) == ("warning", layer, AT)
 
 
 def test_a_scaler_leaves_the_training_as_it_is(tmp_path):

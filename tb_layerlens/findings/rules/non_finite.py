@@ -8,12 +8,12 @@ import numpy as np
 
 from tb_layerlens.findings import lost_loss
 from tb_layerlens.findings.arrays import largest
-from tb_layerlens.findings.finding import ERROR, NOTE, Finding
+from tb_layerlens.findings.finding import ERROR, NOTE, WARNING, Finding, Severity
 from tb_layerlens.findings.non_finite_steps import Scan, origin_in_logs, scan, shows_no_layer
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.records import origin as stages
 from tb_layerlens.records.facts import LayerRole
-from tb_layerlens.records.format import ORIGIN
+from tb_layerlens.records.format import BAD_BATCH, ORIGIN
 from tb_layerlens.records.names import WEIGHT_GRADIENT, Key, spoken
 from tb_layerlens.records.origin import Origin
 
@@ -91,11 +91,26 @@ def examine(data: RunData, origin: Origin | None = None) -> Breakdown:
     lasting = not sound or sound[-1] <= origin.last_step
     if lasting:
         sound = sound[: bisect.bisect_left(sound, origin.first_step)]
+    finding = _finding(data, origin, ERROR)
+    overflowed = origin.stage != stages.INPUT and _had_grown_huge(data, origin)
+    if overflowed:
+        advice = "Values had grown until they overflowed. Lower the learning rate, clip gradients, "
+        finding = replace(finding, advice=advice + "and check the scale of inputs and weights.")
+    return Breakdown(finding, sound, lasting, overflowed, origin.stage == stages.INPUT)
+
+
+def skipped(data: RunData) -> Finding | None:
+    """Of the batches that the loop left out, and that did no further harm."""
+    origins = _origins(data, BAD_BATCH)
+    return _finding(data, origins[-1], WARNING) if origins else None
+
+
+def _finding(data: RunData, origin: Origin, severity: Severity) -> Finding:
     key = Key(origin.name or "", origin.kind or "")
     shown = key if key in data.series else None
-    finding = Finding(
+    return Finding(
         RULE,
-        ERROR,
+        severity,
         origin.layer,
         origin.first_step,
         origin.sentence(),
@@ -105,11 +120,6 @@ def examine(data: RunData, origin: Origin | None = None) -> Breakdown:
         kind=shown and shown.kind,
         metric="non_finite",
     )
-    overflowed = origin.stage != stages.INPUT and _had_grown_huge(data, origin)
-    if overflowed:
-        advice = "Values had grown until they overflowed. Lower the learning rate, clip gradients, "
-        finding = replace(finding, advice=advice + "and check the scale of inputs and weights.")
-    return Breakdown(finding, sound, lasting, overflowed, origin.stage == stages.INPUT)
 
 
 def _advice(data: RunData, origin: Origin, is_float16: bool) -> str:
@@ -131,13 +141,18 @@ def _advice(data: RunData, origin: Origin, is_float16: bool) -> str:
     return _ADVICE_IF_HIDDEN if is_hidden else _ADVICE_IF_UNKNOWN
 
 
-def _recorded_origin(data: RunData) -> Origin | None:
+def _origins(data: RunData, topic: str) -> list[Origin]:
     origins = []
-    for document in data.documents(ORIGIN):
+    for document in data.documents(topic):
         try:
             origins.append(Origin.from_json(document.body))
         except (LookupError, TypeError, ValueError, OverflowError):
             continue  # The logged steps still tell what they can.
+    return origins
+
+
+def _recorded_origin(data: RunData) -> Origin | None:
+    origins = _origins(data, ORIGIN)
     # One worker's NaN reaches the others within the step, through the gradients.
     order = {stage: at for at, stage in enumerate(stages.STAGES)}
     return min(origins, key=lambda one: (one.last_step, order.get(one.stage, 0)), default=None)

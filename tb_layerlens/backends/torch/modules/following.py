@@ -10,6 +10,7 @@ import torch
 from tb_layerlens.backends.torch import private
 from tb_layerlens.backends.torch.modules import autograd_graph, interception
 from tb_layerlens.backends.torch.modules.interception import Follower, Run
+from tb_layerlens.backends.torch.modules.leftovers import Leftovers
 from tb_layerlens.backends.torch.modules.listener import ModuleListener
 from tb_layerlens.backends.torch.modules.observer import ModuleObserver
 from tb_layerlens.backends.torch.modules.scaling import Scaling
@@ -18,8 +19,8 @@ from tb_layerlens.backends.torch.modules.tree import Node
 from tb_layerlens.backends.torch.modules.unfollowed import why_unfollowed
 from tb_layerlens.backends.torch.modules.validation import Validation
 from tb_layerlens.backends.torch.ops import tensors_in
-from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.session import Session
+from tb_layerlens.capture.skipping import STUCK_AFTER
 from tb_layerlens.errors import LayerLensError
 from tb_layerlens.failures import Failures
 
@@ -51,9 +52,10 @@ class LoopFollower(Follower):
     ) -> None:
         self._observer, self._session, self._failures = observer, session, failures
         self._setting, self._tree = observer.setting, observer.setting.tree
-        self._optimizers = observer.setting.optimizers
+        self._optimizers, self._pending = self._setting.optimizers, self._setting.pending
         self._eager, self._counts_turns = eager, counts_turns
         self.validation = Validation(self._tree, self._setting.options, session, failures)
+        self._leftovers = Leftovers(observer, session)
         self._step: Step | None = None
         self._thread = threading.get_ident()
         self._hearing: ModuleListener | None = None
@@ -83,23 +85,22 @@ class LoopFollower(Follower):
             step.take_rest()
             self._end()
         elif step:
-            self.break_off()
-            if step.phases and not (self._has_stepped or has_failed):
-                self._failures.report("find a training step", LayerLensError(_NO_OPTIMIZER))
+            self.break_off(has_failed)
+            if step.phases and not has_failed:
+                self._miss_optimizer()
 
-    def break_off(self) -> None:
+    def break_off(self, has_failed: bool) -> None:
         """The loop has ended amid a step, which it may have done because of a NaN."""
         if (step := self._step) and not step.stepped:
+            self._leftovers.tell_of_last(step, self._has_stepped and not has_failed)
             self._cancel()
-            self._session.end_broken_step(functools.partial(self._if_spoilt, step))
 
     def let_go_of_model(self) -> None:
-        if self._step:
-            self._step.forget_pending_passes()
+        self._pending.take()
 
-    def _if_spoilt(self, step: Step) -> ObservedStep | None:
-        observed = self._observer.run_broken_step(step)
-        return observed if observed and self._session.shows_nan(observed) else None
+    def _miss_optimizer(self) -> None:
+        if not (self._has_stepped or self._leftovers.has_skipped):
+            self._failures.report("find a training step", LayerLensError(_NO_OPTIMIZER))
 
     def notice_update(self) -> None:
         """Ends the step if the loop has changed the weights by hand."""
@@ -113,8 +114,7 @@ class LoopFollower(Follower):
             return self._heard_by(listener, run, module, node, args, kwargs)
         if node is None or node.why_silent:
             is_loss = isinstance(module, private.Loss) and self._is_own_thread
-            listener = self.validation.listener or (self._step.listener if self._step else None)
-            return listener.call_loss(run, module) if is_loss and listener else run()
+            return self._call_loss(run, module, args) if is_loss else run()
         if (
             self._is_line_search
             or private.is_transformed()
@@ -281,12 +281,22 @@ class LoopFollower(Follower):
             return listener.call_loss(run, module)
         return listener.call(run, module, node, args, kwargs) if listener and node else run()
 
+    def _call_loss(self, run: Run, module: Any, args: Any) -> Any:
+        listener = self.validation.listener or (self._step.listener if self._step else None)
+        loss = listener.call_loss(run, module) if listener else run()
+        if self._step and not private.is_transformed():
+            with self._step.own_work():
+                self._pending.note(tensors_in(loss), tensors_in(args[1:2]))
+        return loss
+
     def _validate(self, *call: Any) -> Any:
         listener = self.validation.listener
         return self._within(listener, functools.partial(self._heard_by, listener, *call))
 
     def _train_on(self, run: Run, module: Any, node: Node, args: Any, kwargs: Any) -> Any:
         self.validation.end()
+        if self._pending.skipped >= STUCK_AFTER:  # Else they wait for the next backward pass.
+            self._leftovers.tell_of_skipped(self._step)
         if self._step and not self._step.phases and self._step.unused_passes >= _MOST_IN_VAIN:
             self._cancel()
             self._may_log = not self._has_stepped and self._may_log
@@ -332,13 +342,14 @@ class LoopFollower(Follower):
             result = self._within(listener, run)
         finally:
             self._is_going_back = False
+        if found:
+            self._leftovers.tell_of_skipped(step)
         if found and step.phases and step.phases[-1].optimizers:
             self._end_if_complete(step)
         elif found and step.dropped == _MOST_IN_VAIN and not step.stepped:
             self._cancel()
             self._may_log = False
-            if not self._has_stepped:
-                self._failures.report("find a training step", LayerLensError(_NO_OPTIMIZER))
+            self._miss_optimizer()
         return result
 
     def _clip(self, run: Run, kind: str, limit: Any) -> Any:
@@ -348,6 +359,8 @@ class LoopFollower(Follower):
 
     def _before_update(self, optimizer: Any) -> None:
         step = self._step or self._begin(has_run=True)
+        if not step.phases:  # As when Lightning's `training_step` gives None.
+            self._leftovers.tell_of_skipped(step, all_are_left=True)
         if optimizer in step.stepped:
             self._optimizers.count_alone(optimizer)
             step = self._split(step)
@@ -397,6 +410,7 @@ class LoopFollower(Follower):
     def _end(self) -> None:
         assert self._step
         step, self._step = self._step, None
+        self._pending.take()
         self._has_stepped, self._trains_in_eval = True, step.is_in_eval
         if primary := self._optimizers.primary:
             self._session.describe_start(optimizer=type(primary).__name__)

@@ -77,7 +77,7 @@ class Lens(Handle):
             self._follower.notice_update()
             self._follower.validation.end()
             if result and result.error_in_exec:
-                self._follower.break_off()
+                self._follower.break_off(has_failed=True)
             self._session.flush()
 
     def _close(self, has_failed: bool) -> None:

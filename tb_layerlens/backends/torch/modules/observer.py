@@ -11,6 +11,7 @@ from tb_layerlens.backends.torch.modules import habits
 from tb_layerlens.backends.torch.modules.listener import ModuleListener
 from tb_layerlens.backends.torch.modules.optimizers import Optimizers
 from tb_layerlens.backends.torch.modules.outliner import Outliner
+from tb_layerlens.backends.torch.modules.pending import Unfinished
 from tb_layerlens.backends.torch.modules.replay import OneStepHistory
 from tb_layerlens.backends.torch.modules.sightings import Phase
 from tb_layerlens.backends.torch.modules.step import Setting, Step
@@ -83,12 +84,23 @@ class ModuleObserver:
 
     def end(self, result: object) -> ObservedStep:
         step, self.step = self.step, Step(self.setting)
-        return self._observed(step)
+        observed = self._observed(step)
+        step.let_go()
+        return observed
 
-    def run_broken_step(self, step: Step) -> ObservedStep | None:
+    def look_at(self, batch: Step | Unfinished) -> ObservedStep | None:
+        """One that no update has followed. The running step goes on with its next pass."""
+        if self.step.listener:
+            self.step.listener.pause()
         with private.without_modes():
-            again = step.run_pending_passes()
-        return self._observed(again) if again else None
+            step = batch if isinstance(batch, Step) else Step.run_again(self.setting, batch)
+            if not (step and step.heard):
+                return None
+            step.keep_parameters()
+        observed = self._observed(step)
+        if step.heard is not self.step.heard:
+            step.let_go()
+        return observed
 
     def _observed(self, step: Step) -> ObservedStep:
         step.close()
@@ -109,7 +121,6 @@ class ModuleObserver:
         if step.heard:
             with private.without_modes():
                 self._outline(step, phases, observed)
-            step.let_go()
         return observed
 
     def cancel(self) -> None:
@@ -132,7 +143,8 @@ class ModuleObserver:
         assert step.heard
         setting, optimizers = self.setting, self.setting.optimizers
         unheld = optimizers.unheld()
-        for phase in phases:  # A generator's loss leaves gradients on its critic too.
+        # A generator's loss leaves gradients on its critic too.
+        for phase in () if step.is_suspect and not step.stepped else phases:
             own = optimizers.held_by(phase.optimizers) | unheld
             phase.gradients = {w: kept for w, kept in phase.gradients.items() if w in own}
         for weight in setting.tree.parameters.values():

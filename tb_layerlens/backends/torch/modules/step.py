@@ -1,13 +1,12 @@
 """One step of a loop while it runs: its passes, its backward passes and its optimizers' turns."""
 
 import contextlib
-import copy
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -17,6 +16,7 @@ from tb_layerlens.backends.torch.modules import autograd_graph, replay, weight_g
 from tb_layerlens.backends.torch.modules.keeping import named_tensors
 from tb_layerlens.backends.torch.modules.listener import ModuleListener
 from tb_layerlens.backends.torch.modules.optimizers import Optimizers
+from tb_layerlens.backends.torch.modules.pending import PendingPasses, Unfinished
 from tb_layerlens.backends.torch.modules.quiet import FailsQuietly
 from tb_layerlens.backends.torch.modules.replay import KeptPass, OneStepHistory
 from tb_layerlens.backends.torch.modules.sightings import Pass, Phase
@@ -44,6 +44,7 @@ class Setting:
     left_out: set[int]
     """The ids of the weights that are not logged."""
     is_spike: Callable[[float], bool] = lambda _: False
+    pending: PendingPasses = field(default_factory=PendingPasses)
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,6 @@ class Losses:
     """Their sum, before loss scaling."""
     scale: Any
     retains_graph: bool
-
-
-class _Pending(NamedTuple):
-    """A pass without a backward pass so far, held in case the loop ends and frees all of it."""
-
-    original: weakref.ref[KeptPass]
-    kept: KeptPass
-    module: Any
 
 
 class Step(FailsQuietly):
@@ -86,8 +79,10 @@ class Step(FailsQuietly):
         """Whether its optimizers have stepped, but on copies that the loop is yet to write back."""
         self.dropped = 0
         """How many backward passes were zeroed without an update."""
+        self.skipped: Step | None = None
+        """A step of only the backward passes that were zeroed because they were not finite."""
+        self._spoilt: Phase | None = None
         self._passes: list[weakref.ref[KeptPass]] = []
-        self._pending: list[_Pending] = []
         self._reducer = Reducer(setting.arrays, 0)
         self._keeper = WeightKeeper(setting.arrays, setting.options.max_snapshot_bytes)
         self._accumulation: weight_gradients.Accumulation | None = None
@@ -153,8 +148,7 @@ class Step(FailsQuietly):
     def keep_pass(self, node: Node, args: Any, kwargs: Any) -> KeptPass | None:
         with self.own_work():
             kept = KeptPass(node, args, kwargs)
-            self._pending = [one for one in self._pending if one.original()]
-            self._pending.append(_Pending(weakref.ref(kept), copy.copy(kept), node.module))
+            self.setting.pending.add(kept)
             return kept
         return None
 
@@ -165,6 +159,7 @@ class Step(FailsQuietly):
             autograd_graph.mark(tensors, self.setting, kept)
             if kept:
                 self._passes.append(weakref.ref(kept))
+                self.setting.pending.note(tensors)
 
     def go_back(
         self, run: Callable[[], Any], losses: Losses, wanted: Sequence[Any] | None = None
@@ -172,7 +167,8 @@ class Step(FailsQuietly):
         """`wanted` are the tensors whose gradients `run` gives, if it does not store them."""
         passes = [one for reference in self._passes if (one := reference())]
         phase, listener, self._passes = Phase(), self.listener, []
-        self.forget_pending_passes()
+        self.setting.pending.notice_skipped()
+        self.setting.pending.take()
         value, divisor = send_for(math.nan), None
         with self.own_work():
             phase = self._phase_for(is_provisional=wanted is not None)
@@ -198,22 +194,34 @@ class Step(FailsQuietly):
             one.forget()
         return result
 
-    def forget_pending_passes(self) -> None:
-        self._pending = []
+    def set_aside(self) -> bool:
+        """Makes the open phase a `skipped` step if it is not finite. This one goes on without."""
+        phase, total = self.open_phase, self.unread_sum
+        is_unread = not self.is_suspect and total is not None and not math.isfinite(total)
+        if not (phase and (phase is self._spoilt or is_unread)):
+            return False
+        self.skipped = step = Step(self.setting)
+        step.phases, step.heard, step.targets = [self.phases.pop()], self.heard, self.targets
+        step.is_replayed, step.is_suspect, step.is_unplanned = self.is_replayed, True, True
+        if self.is_unplanned or self.is_replayed:
+            self.heard, self.weights_before, self._has_copied = None, {}, False
+        self.is_unplanned = self.is_replayed = self.is_suspect = False
+        self._spoilt = self.unread_sum = None
+        return True
 
-    def run_pending_passes(self) -> "Step | None":
-        """A step of only the training passes that no backward pass has followed, if any."""
-        passes, setting = [one.kept for one in self._pending], self.setting
+    @staticmethod
+    def run_again(setting: Setting, batch: Unfinished) -> "Step | None":
+        """A step of only these passes, if they are of the training and can be run again."""
+        passes = batch.passes
         if not (setting.history.is_wanted and any(one.node.module.training for one in passes)):
             return None
         if not replay.can_replay(setting.tree, passes):
             return None
         step, phase = Step(setting), Phase()
         step.phases, step.is_broken, step.is_suspect = [phase], True, True
-        phase.losses.append(math.nan)
+        phase.losses, step.targets = [batch.value], [*batch.targets]
         step._log_unplanned(phase, passes)
         step._replay(phase, passes)
-        step._keep_parameters()
         return step
 
     def before_update(self, optimizer: Any, is_going_back: bool) -> None:
@@ -234,20 +242,20 @@ class Step(FailsQuietly):
                 )
             elif self.listener:
                 self.listener.pause()
-            self._keep_parameters()
+            self.keep_parameters()
+
+    def keep_parameters(self) -> None:
+        if self.heard and not self._has_copied:
+            self._has_copied = True
+            self._keep_weights(list(self.setting.tree.parameters.values()))
 
     def _await_hands(self) -> None:
         """Without an optimizer, only the weights tell of an update, and only afterwards."""
         if private.workers() == 1 and self.setting.optimizers.are_missing():
-            self._keep_parameters()
+            self.keep_parameters()
             trained = [one for one in self._parameters() if one.requires_grad]
             chosen = [*sorted(trained, key=torch.numel)[:_WITNESSES], *trained[-1:]]
             self._witnesses = [(one, one.detach().clone()) for one in chosen]
-
-    def _keep_parameters(self) -> None:
-        if self.heard and not self._has_copied:
-            self._has_copied = True
-            self._keep_weights(list(self.setting.tree.parameters.values()))
 
     def _parameters(self) -> Iterator[Any]:
         return (one.tensor for one in self.setting.tree.parameters.values() if one.is_readable)
@@ -260,7 +268,8 @@ class Step(FailsQuietly):
             elif is_provisional and not self._is_provisional:
                 return Phase()
             elif self._accumulation and self._accumulation.was_dropped(self._parameters()):
-                self._drop(phase)
+                if not self.set_aside():
+                    self._drop(phase)
                 self.dropped += 1
         if not self.open_phase:
             self.phases.append(Phase())
@@ -289,6 +298,7 @@ class Step(FailsQuietly):
             self.is_suspect |= not math.isfinite(first)
         else:
             self.unread_sum = first
+        self._spoilt = phase if self.is_suspect else None
         if not self.heard and (
             self.is_suspect or (len(self.phases) == 1 and setting.is_spike(loss))
         ):

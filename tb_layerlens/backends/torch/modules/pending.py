@@ -1,0 +1,98 @@
+"""The passes that no backward pass has followed yet, and those that the loop skipped for a NaN."""
+
+import contextlib
+import copy
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from tb_layerlens.backends.torch import private
+from tb_layerlens.backends.torch.modules.replay import KeptPass
+
+
+class Unfinished(NamedTuple):
+    """The passes over a batch that got no backward pass."""
+
+    passes: Sequence[KeptPass]
+    targets: Sequence[Any]
+    value: float
+    """What they gave that is not finite."""
+    modules: Sequence[Any]
+    """Held in case the loop ends and frees all of them."""
+
+
+@dataclass(eq=False)
+class _Pass:
+    original: weakref.ref[KeptPass]
+    """It lives as long as the pass's graph."""
+    kept: KeptPass
+    module: Any
+    results: list[Any] = field(default_factory=list)
+    targets: list[Any] = field(default_factory=list)
+
+    def shrink(self) -> None:
+        """Keeps only the largest value of each result, since minus infinity may be a mask's."""
+        results, self.results = self.results, []
+        with contextlib.suppress(Exception), private.without_modes():
+            self.results = [one.amax() if one.ndim else one for one in results]
+
+    def bad_values(self) -> list[float]:
+        self.shrink()
+        with contextlib.suppress(Exception), private.without_modes():
+            return [one for one in map(float, self.results) if not one < math.inf]
+        return []
+
+
+class PendingPasses:
+    """No result is read unless its pass was left behind, so a sound loop never waits for it."""
+
+    def __init__(self) -> None:
+        self.skipped = 0
+        """How many batches have been left behind with a result that is not finite."""
+        self._first_skipped: Unfinished | None = None
+        self._passes: list[_Pass] = []
+
+    def add(self, kept: KeptPass) -> None:
+        self.notice_skipped()
+        if self._passes:
+            self._passes[-1].shrink()
+        self._passes.append(_Pass(weakref.ref(kept), copy.copy(kept), kept.node.module))
+
+    def note(self, results: Sequence[Any], targets: Sequence[Any] = ()) -> None:
+        """What the latest pass gave, or a loss module after it."""
+        for last in self._passes[-1:]:
+            last.results += (private.local_part(x.detach()) for x in results if _is_trained_on(x))
+            last.targets = [one.detach() for one in targets] or last.targets
+
+    def notice_skipped(self, *, all_are_left: bool = False) -> None:
+        """Those whose graphs went together are the passes over one batch."""
+        left = [one for one in self._passes if all_are_left or one.original() is None]
+        if left:
+            self._passes = [one for one in self._passes if one not in left]
+            if values := [v for one in left if one.module.training for v in one.bad_values()]:
+                self.skipped += 1
+                self._first_skipped = self._first_skipped or _unfinished(left, values[0])
+
+    def take_skipped(self) -> tuple[Unfinished, int] | None:
+        """The first of them, and their number."""
+        first, count = self._first_skipped, self.skipped
+        self._first_skipped, self.skipped = None, 0
+        return (first, count) if first else None
+
+    def take(self) -> Unfinished:
+        passes, self._passes = self._passes, []
+        return _unfinished(passes, math.nan)
+
+
+def _unfinished(passes: Sequence[_Pass], value: float) -> Unfinished:
+    targets = [target for one in passes for target in one.targets]
+    return Unfinished([one.kept for one in passes], targets, value, [one.module for one in passes])
+
+
+def _is_trained_on(tensor: Any) -> bool:
+    is_dense = tensor.layout == torch.strided and tensor.numel() > 0
+    return bool(is_dense and tensor.requires_grad and tensor.is_floating_point())
