@@ -7,6 +7,7 @@ from keras import layers
 
 import tb_layerlens as ll
 from tests.conformance import own_loops
+from tests.conformance import test_nan_watch as nans
 from tests.conformance.autodiff import BACKEND
 from tests.conformance.oracle import (
     Case,
@@ -69,6 +70,30 @@ def test_an_optimizer_a_schedule_and_a_loss_of_pytorch(tmp_path):
     assert_stats(run, "hidden/kernel", "weight_gradient", 2, gradients[2])
     assert_stats(run, "target", "target", 2, Y)
     np.testing.assert_allclose(run.curve("learning_rate")[1], [0.1, 0.1, 0.05, 0.05])
+
+
+@pytest.mark.parametrize("in_fit", [True, False])
+def test_a_step_that_skips_its_backward_pass_at_a_nan(tmp_path, in_fit):
+    def train_step(model, x, y):
+        model.zero_grad()
+        if (loss := keras.losses.MeanSquaredError()(y, model(x))).isfinite():
+            loss.backward()
+            model.optimizer.apply([one.value.grad for one in model.weights], model.weights)
+        return {}
+
+    def make():
+        plain = nans.trapped(nans.forward_trap)()
+        kind = type("Guarded", (keras.Model,), {"train_step": lambda m, xy: train_step(m, *xy)})
+        return kind(plain.input, plain.output)
+
+    if in_fit:
+        assert nans.place(nans.origin_of(tmp_path, make)) == ("forward", "trap")
+        return
+    model = Case(make).model()
+    with ll.watch(lambda x, y: train_step(model, x, y), tmp_path, model, every=10) as step:
+        for x, y in zip(*(np.split(one, nans.STEPS) for one in nans.data()), strict=True):
+            step(x, y)
+    assert (step.findings[0].rule, step.findings[0].last_step) == ("non_finite", nans.STEP)
 
 
 def test_a_module_is_sent_to_attach(tmp_path):

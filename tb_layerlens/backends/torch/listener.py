@@ -59,6 +59,8 @@ class TorchListener(DenseListener):
         """Whether that was one of PyTorch's, and not one of Keras'."""
         self._applying = Applying()
         self._loss: SeenLoss | None = None
+        self._unused_losses: list[Any] = []
+        """What Keras' losses have given, until a backward pass begins."""
         self._scope = contextlib.ExitStack()
         self._by_storage: dict[Hashable, list[SeenTensor]] = defaultdict(list)
         """The outputs that are held as they are."""
@@ -93,6 +95,19 @@ class TorchListener(DenseListener):
             yield
         for loss in self._applying.discarded:
             self.sightings.remove(loss)
+
+    def spoilt_loss(self) -> Any:
+        """One that is not finite, and that the step has therefore not trained on."""
+        losses = () if self.has_applied else self._unused_losses
+        return next((one for one in losses if not one.isfinite().all()), None)
+
+    def loss_call(self, original: Original, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(super().loss_call, original) if self._slots else original
+        result = run(loss, *args, **kwargs)
+        if getattr(result, "requires_grad", False) and self.is_in_own_graph:
+            with without_modes():
+                self._unused_losses.append(result.detach())
+        return result
 
     def backward(self, original: Original, tensors: Any, /, *args: Any, **kwargs: Any) -> None:
         variables = [one for one in self.variables.values() if one.trainable]
@@ -211,7 +226,7 @@ class TorchListener(DenseListener):
 
     @contextlib.contextmanager
     def _going_back(self, targets: Any) -> Iterator[SeenLoss]:
-        loss = SeenLoss(0, [], [], [])
+        loss, self._unused_losses = SeenLoss(0, [], [], []), []
         with self.sightings.own_work():
             parts = [targets] if isinstance(targets, torch.Tensor) else list(targets)
             self.sightings.seen.append(loss := self._new_loss(parts[0]))

@@ -47,6 +47,7 @@ from tb_layerlens.records.sharing import Sharing
 _COMPILED = "the step is compiled with torch.compile, which hooks would change"
 _SHARDED = "ModelParallel on PyTorch leaves each worker with terms that only a collective can add"
 _SEVERAL_WORKERS = "the other workers would have to join in a replay"
+_HOOKS_FOR_LOSSES = ("loss_call", "scale_loss", "optimizer_apply")
 _FOLLOWED_STEPS = 8
 """Hearing of each op is slow. It ends once so many logged steps have shown no new structure."""
 
@@ -82,7 +83,7 @@ class TorchObserver(DenseObserver):
         """In the latest step that was listened to."""
         self._steps_to_follow: float = _FOLLOWED_STEPS
         keras_targets = private.targets()
-        for_losses = [one for one in keras_targets if one[0] in ("scale_loss", "optimizer_apply")]
+        for_losses = [one for one in keras_targets if one[0] in _HOOKS_FOR_LOSSES]
         for_all = [*keras_targets, *private.probability_targets(), *private.conversion_targets()]
         self._hooks = {
             (logged, is_own): hooks.Installed(
@@ -198,6 +199,8 @@ class TorchObserver(DenseObserver):
                 seen = self._outline(listener, slots, data)
             else:
                 seen = losses_in(listener.sightings)
+            if not (why or seen.losses) and (spoilt := listener.spoilt_loss()) is not None:
+                seen = seen._replace(losses=[spoilt])
             if not why:
                 self._sees_loss = bool(seen.losses)
             return logs, self._complete(observed, seen, data, logs, totals)
