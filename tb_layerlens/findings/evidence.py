@@ -15,7 +15,7 @@ from tb_layerlens.findings.tensors import Tensors
 from tb_layerlens.findings.thresholds import Thresholds
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.records.catalog import Series
-from tb_layerlens.records.curves import LEARNING_RATE, Curve
+from tb_layerlens.records.curves import LEARNING_RATE, Curve, is_loss
 from tb_layerlens.records.facts import WeightRole
 from tb_layerlens.records.internals import Internals
 from tb_layerlens.records.loop import Loop
@@ -25,6 +25,7 @@ from tb_layerlens.records.names import (
     UPDATE,
     WEIGHT,
     WEIGHT_GRADIENT,
+    call_name,
 )
 
 _MOST_CELLS = 200_000
@@ -112,6 +113,18 @@ class Evidence:
         return self.data.some_curves(self._steps, self._steps[-1] - _MOST_CURVE_STEPS)
 
     @cached_property
+    def losses(self) -> list[str]:
+        return sorted(filter(is_loss, self.curves))
+
+    @cached_property
+    def loss_name(self) -> str | None:
+        """The loss to go by. Several may work against each other, unless all train all weights."""
+        trained = {*self[WEIGHT_GRADIENT].row}
+        firsts = [name for name in self.weight_names if name in trained]
+        have_all = firsts and all(call_name(one, len(self.losses)) in trained for one in firsts)
+        return self.losses[0] if len(self.losses) == 1 or (self.losses and have_all) else None
+
+    @cached_property
     def internals(self) -> Mapping[int, Internals]:
         return self.data.internals(_thinned(self._steps, _MOST_INTERNALS))
 
@@ -151,7 +164,8 @@ class Evidence:
         patience = self.limits.patience * (_PATIENCE_WHILE_RUNNING if self.is_running else 1)
         start = self.data.starts.get(self._steps[0])
         earlier = start.earlier_loss if start else None
-        return Progress.of(self.steps, self.metrics, self.recent, patience, earlier)
+        loss = self.metrics.get(self.loss_name or "", np.full(len(self.steps), np.nan))
+        return Progress(self.steps, loss, self.recent, patience, earlier)
 
     @cached_property
     def weight_names(self) -> list[str]:

@@ -21,7 +21,7 @@ from tb_layerlens.findings.constant_guess import (
 )
 from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.records import data as kinds
-from tb_layerlens.records.curves import TRAINING_PREFIX, VALIDATION_PREFIX, Curve, is_loss
+from tb_layerlens.records.curves import TRAINING_PREFIX, VALIDATION_PREFIX, Curve
 from tb_layerlens.records.data import FEWEST_EXAMPLES, DataFacts, LossFacts
 from tb_layerlens.records.measurement import Array
 from tb_layerlens.records.names import ACTIVATION, TARGET
@@ -36,6 +36,7 @@ _FEWEST_POINTS = 5
 _VARIANCE_OF_SURE_LOGITS = 4.0
 _EXTRA_TERMS = 2.5
 _SCALED_DOWN = 0.1
+_UNDIVIDED = 0.75
 _CONSTANT = 0.01
 _DRIFT = 2.0
 _BEGUN = 0.06
@@ -50,15 +51,19 @@ class Learning:
         data = evidence.data
         self.start = max(data.starts, default=evidence.step(0))
         """The step from which the present conditions hold."""
-        self._facts = [facts for step, facts in data.data_facts.items() if step >= self.start]
-        self.facts = self._facts[-1] if self._facts else DataFacts()
-        losses = [name for name in evidence.curves if is_loss(name)]
-        self.loss_name = losses[0] if len(losses) == 1 else None
-        """None if there is none, or several: those may work against each other."""
+        facts = [one for step, one in data.data_facts.items() if step >= self.start]
+        self.facts = facts[-1] if facts else DataFacts()
+        self.loss_name = evidence.loss_name
+        self._is_one_of_several = self.loss_name is not None and len(evidence.losses) > 1
         self.loss = self.curve(self.loss_name)
         self.span = int(self.loss.steps[-1]) - self.start + 1 if len(self.loss.steps) else 0
-        self.term = self.facts.losses[0] if len(self.facts.losses) == 1 else None
+        self.term = self._only_term(self.facts)
+        self._first_term = self._only_term(facts[0]) if facts else None
         self.guess = constant_guess(self.term) if self.term else ConstantGuess()
+
+    def _only_term(self, facts: DataFacts) -> LossFacts | None:
+        terms = [t for t in facts.losses if t.name == self.loss_name or not self._is_one_of_several]
+        return terms[0] if len(terms) == 1 else None
 
     def curve(self, name: str | None) -> Curve:
         """Its finite points since the start."""
@@ -143,14 +148,13 @@ class Learning:
     @cached_property
     def is_sorted(self) -> bool:
         """Whether batches are each all of one class, which chance would not have made them."""
-        first_terms = self._facts[0].losses if self._facts else ()
-        if self.term is None or self.term.kind not in CROSS_ENTROPIES or len(first_terms) != 1:
+        if not (self.term and self._first_term) or self.term.kind not in CROSS_ENTROPIES:
             return False
         means, is_pure = self.of_targets("mean"), self.of_targets("std") == 0
         is_ample = median(self.of_targets("count")) >= FEWEST_EXAMPLES
         if is_ample and is_pure.mean() > 0.8 and len(set(means[is_pure].tolist())) > 1:
             return True
-        own, commonest = first_terms[0].targets, largest(class_shares(self.term.targets))
+        own, commonest = self._first_term.targets, largest(class_shares(self.term.targets))
         return are_all_alike(own) and bool(commonest ** float(own.examples) < _BY_CHANCE)
 
     @cached_property
@@ -194,11 +198,13 @@ class Learning:
         term = self.term
         if term is None or term.is_weighted or term.reduction == "sum" or self.targets_drift:
             return False
-        if not len(self.loss.values) or len(self._facts[0].losses) != 1:
+        if not len(self.loss.values) or self._first_term is None:
             return False
         # Factors and further terms are not recorded, but they show in the first step's loss.
-        ratio = self.loss.values[0] / np.float64(_unlearned_loss(self._facts[0].losses[0]))
+        ratio = self.loss.values[0] / np.float64(_unlearned_loss(self._first_term))
         is_scaled_down = ratio < _SCALED_DOWN and self._evidence.first_weights.have_new_part
+        if self._is_one_of_several:  # A part of a batch often has its loss divided by their number.
+            is_scaled_down = not ratio > _UNDIVIDED
         return not (ratio > _EXTRA_TERMS or is_scaled_down)
 
     @cached_property
@@ -237,6 +243,8 @@ class Learning:
         gains = self.validation_gains
         if not len(losses):
             return bool(gains[-1] < self.gain - 0.3) if len(gains) else None
+        if self._is_one_of_several and not self.is_comparable:
+            return False
         trained = self.loss_before(int(steps[-1]))
         # An untrained model's loss stands in for the guess's.
         reach = self.guess.reach if self.is_comparable else abs(self.first - trained)

@@ -1,14 +1,12 @@
 """What the loss says of a run. It only ever backs up what a layer's own numbers show."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tb_layerlens.findings.arrays import largest, median, smallest
-from tb_layerlens.records.curves import is_loss
 from tb_layerlens.records.measurement import Array
 
 _LEARNED_FALL = 0.5
@@ -26,23 +24,11 @@ class Progress:
 
     steps: Array
     loss: Array
-    """NaN throughout if there is none, or several: those may work against each other."""
+    """NaN throughout if there is none to go by."""
     recent: slice
     patience: float
     earlier: float | None = None
     """The loss with which a training before this run ended."""
-
-    @staticmethod
-    def of(
-        steps: Array,
-        metrics: Mapping[str, Array],
-        recent: slice,
-        patience: float,
-        earlier: float | None,
-    ) -> "Progress":
-        losses = [values for name, values in metrics.items() if is_loss(name)]
-        loss = losses[0] if len(losses) == 1 else np.full(len(steps), np.nan)
-        return Progress(steps, loss, recent, patience, earlier)
 
     @property
     def known(self) -> bool:

@@ -73,6 +73,24 @@ def test_each_pass_that_trains_has_its_own_gradients(tmp_path, make, losses, cal
             assert_stats(run, name + suffix, "weight_gradient", 1, gradient)
 
 
+@pytest.mark.parametrize("share", [1, 0.25])
+@pytest.mark.parametrize("can_learn", [True, False])
+def test_passes_over_the_same_weights_are_judged_by_the_first(tmp_path, can_learn, share):
+    class Parts(Stepping):
+        def step(self, x, y):
+            def error(k):
+                return share * keras.losses.MeanSquaredError()(y[k::2], self(x[k::2]))
+
+            halves = [self.gradients(lambda k=k: error(k)) for k in range(2)]
+            self.apply([(one + other) / share for one, other in zip(*halves, strict=True)])
+
+    x, noise = np.random.default_rng(0).normal(size=(2, 256 * 64, 4)).astype("float32")
+    y = (x if can_learn else noise)[:, :2] / 2
+    Case(Parts, x=x, y=y, fit={"batch_size": 64, "epochs": 1}).train(lens(tmp_path, every=50))
+    faults = [one.rule for one in ll.diagnose(tmp_path) if one.severity != "note"]
+    assert faults == ([] if can_learn else ["no_progress"])
+
+
 def test_a_nan_that_the_step_puts_into_the_input(tmp_path):
     class Dividing(Adversarial):
         def direction(self, gradient, x):
