@@ -17,7 +17,7 @@ from urllib.request import ProxyHandler, build_opener
 from playwright.sync_api import sync_playwright
 
 REPOSITORY = Path(__file__).parents[2]
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chromium-headless-shell")
 PATIENCE_SECONDS = 60
 TAB_FRAME = "iframe[src*='name=layerlens']"
 
