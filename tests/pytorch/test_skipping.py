@@ -74,7 +74,7 @@ def test_skipped_batches_are_traced_and_counted(tmp_path, capsys, guard, options
     assert capsys.readouterr().out.count("The loop skipped") == 1 and not lens.should_stop
     steps, losses = run.curve("loss")
     assert steps.tolist() == list(range(10)) and all(map(math.isfinite, losses))
-    assert run.problems == []
+    assert run.problems == [] and found.metric is None  # No step has a NaN to show.
 
 
 @pytest.mark.parametrize("guard", GUARDS)

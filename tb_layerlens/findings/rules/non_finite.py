@@ -57,6 +57,7 @@ _ADVICE_FOR_FLOAT16 = (
     "It works in float16, which holds nothing above 65,504 and rounds the usual epsilons to zero. "
     "Use mixed_bfloat16, or keep that layer in float32."
 )
+_NOT_SHOWN = "A skipped batch is no step, so the charts lack it."
 _OVERFLOW = 1e15
 _FLOAT16_OVERFLOW, _GROWN = 1e3, 10
 
@@ -108,17 +109,18 @@ def skipped(data: RunData) -> Finding | None:
 def _finding(data: RunData, origin: Origin, severity: Severity) -> Finding:
     key = Key(origin.name or "", origin.kind or "")
     shown = key if key in data.series else None
+    advice = _advice(data, origin, bool(shown and data.series[shown].dtype == "float16"))
     return Finding(
         RULE,
         severity,
         origin.layer,
         origin.first_step,
         origin.sentence(),
-        _advice(data, origin, bool(shown and data.series[shown].dtype == "float16")),
+        f"{advice} {_NOT_SHOWN}" if origin.aftermath else advice,
         last_step=origin.last_step if origin.last_step != origin.first_step else None,
         name=shown and shown.name,
         kind=shown and shown.kind,
-        metric="non_finite",
+        metric=None if origin.aftermath else "non_finite",
     )
 
 
