@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tb_layerlens.capture.bad_inputs import bad_inputs
 from tb_layerlens.capture.naming import NamedWeight
-from tb_layerlens.capture.observed import Input, ObservedStep
+from tb_layerlens.capture.observed import Input, LossTerm, ObservedStep
 from tb_layerlens.capture.recent_steps import RecentSteps
 from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.failures import cause_of
@@ -93,17 +95,16 @@ class NanWatch:
         spoilt = self._spoilt(self._recorder.record_all_layers(observed, self.recent.first))
         return "NaN" in (*spoilt.values(), *(one.value for one in self._bad_inputs(observed)))
 
-    def spoilt_weight(self, step: int) -> str | None:
-        """The name of one that is not finite before this step."""
-        if self._weights_are_finite():
-            self._clean_at = step
-            return None
-        weights = self._recorder.readable_weights
-        return next(one.name for one in weights if not self._have_passed(self._checks([one])))
+    def spoilt_weight(self) -> str | None:
+        """The name of one that is not finite."""
+        weights = () if self._weights_are_finite() else self._recorder.readable_weights
+        return next((w.name for w in weights if not self._have_passed(self._checks([w]))), None)
 
     def trace_skipped(self, step: int, observed: ObservedStep | None) -> Origin:
         """Where the NaN was made for which the loop skipped a batch before this step."""
         record = self._recorder.record_all_layers(observed, step) if observed else None
+        if self._weights_are_finite():
+            self._clean_at = step
         return self._investigate(step, step + 1, observed or ObservedStep(), record).origin
 
     def can_wait(self, stop: int) -> bool:
@@ -235,6 +236,8 @@ class NanWatch:
                 if own[0] is not None
             }
 
+        terms = (one for one in named.outline.events if isinstance(one, LossTerm))
+        predictions = (observed.tensors[one.predictions] for one in terms)
         faults = Faults(
             record.step,
             self._spoilt(record),
@@ -247,6 +250,7 @@ class NanWatch:
             named.outline.is_blind,
             HIDDEN_PASS in record.absences.values(),
             self._recorder.has_one_share,
+            observed.outputs_have_nan or any(np.isnan(to_numpy(one)).any() for one in predictions),
         )
         series = {one.key: one for one in record.measurements.series}
         return Locator(faults, series, record.structure)
@@ -263,9 +267,11 @@ class NanWatch:
     def _bad_inputs(self, observed: ObservedStep) -> list[BadInput]:
         """The model's inputs go by their own names, and come before labels."""
         events = observed.outline.events if observed.outline else ()
+        # Replicas hold parts of the batch, which tells the examples' places better.
+        is_split = observed.batch_has_inputs and any(event.replica for event in events)
         inputs = [
             (one.name, observed.tensors[one.values])
-            for one in (() if any(event.replica for event in events) else events)
+            for one in (() if is_split else events)
             if isinstance(one, Input) and one.values is not None
         ]
         to_numpy, harmless = self._recorder.arrays.to_numpy, self._harmless.inputs

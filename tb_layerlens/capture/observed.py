@@ -257,6 +257,8 @@ class ObservedStep:
     """Whether the step was not due, and its loss made the back end log what it still could."""
     is_broken: bool = False
     """Whether a NaN ended it before its update, so that its loss may still be finite."""
+    outputs_have_nan: bool = False
+    """Set where the model's own outputs were seen to, though no loss term was."""
     has_all_layers: bool | None = None
     """Whether it holds every layer's output. None if that is so unless layers were selected."""
 

@@ -12,7 +12,7 @@ from tb_layerlens.capture.garbage import uncollected
 from tb_layerlens.capture.nan_watch import NanWatch
 from tb_layerlens.capture.observed import Loss, ObservedStep
 from tb_layerlens.capture.recorder import Recorder
-from tb_layerlens.capture.skipping import STUCK_AFTER, Look
+from tb_layerlens.capture.skipping import Look
 from tb_layerlens.capture.telling import Teller
 from tb_layerlens.capture.watching import Watch
 from tb_layerlens.errors import LayerLensError, listing
@@ -52,7 +52,6 @@ class Session:
         self._outset = Outset(conditions, {}, None, 0, 0, about, self._observer.sharing)
         self._training: Training | None = None
         self._early_numbers: dict[str, float] = {}
-        self._early_skips = 0
         self._watch = Watch(recorder, failures, options.trace_nan)
         self._backoff = Backoff()
         self._late: tuple[int, int, ObservedStep] | None = None
@@ -172,14 +171,12 @@ class Session:
 
     def skip_batches(self, look: Look, count: int) -> None:
         """Takes batches that the loop left out because of a NaN. `look` gives the first."""
-        if training := self._training:
-            with self._failures.guard("trace a NaN or a spike"):
-                self.teller.after_nan(self._watch.after_skips(training, look, count))
+        with self._failures.guard("trace a NaN or a spike"):
+            self.teller.after_nan(self._watch.after_skips(self._training, look, count))
+        if self._training:
             self.teller.after_step(is_logged=False)
-        else:
-            self._early_skips += count
-            if self._early_skips >= STUCK_AFTER:  # There may never be a first step.
-                self.end_broken_step(look)
+        elif self._watch.skipped.is_stuck:  # There may never be a first step.
+            self.end_broken_step(look)
 
     def shows_nan(self, observed: ObservedStep) -> bool:
         """Whether a logged step that has no loss holds one."""
@@ -292,6 +289,7 @@ class Session:
             training.schedule.begin_epoch()
         training.curves.add(training.step, self._early_numbers)
         self.teller.start(training, observer.worker, observer.workers)
+        self.teller.after_nan(self._watch.begin(training))
         return training
 
     def _record(self, training: Training, step: int, observed: ObservedStep) -> StepRecord:

@@ -27,7 +27,7 @@ class Watch:
         self._nans: NanWatch | None = None
         self._backoff = Backoff()
         self._logged = deque[int](maxlen=STEPS_BEFORE + 1 + STEPS_AFTER)
-        self._skipped, self._skips_written = SkippedBatches(), 0
+        self.skipped, self._skips_written = SkippedBatches(), 0
         if is_on:
             self._history.restart()
 
@@ -58,7 +58,7 @@ class Watch:
             nans = self._nans = self._nans or NanWatch(self._recorder, step)
             nans.recent.add(training.step, observed.losses)
             if observed.losses:
-                self._skipped.since_update = 0
+                self.skipped.note_update()
             is_late, spike = stop < training.step, training.last_spike
             # One replay serves all steps since the spike, unless a NaN ends the watch first.
             if spike is not None and not (
@@ -80,20 +80,30 @@ class Watch:
             self._failures.report("trace a NaN or a spike", error)
             return None
 
-    def after_skips(self, training: Training, look: Look, count: int) -> Origin | None:
+    def after_skips(self, training: Training | None, look: Look, count: int) -> Origin | None:
         """Takes batches that the loop left out for a NaN. Gives an origin if that is news."""
-        if not self._nans:
+        if not (self._nans if training else self._is_on):
             return None
-        is_first = not self._skipped.count
-        if harm := self._skipped.add(self._nans, training.step, look, count):
-            return self._write(training, Discovery(harm))
-        if self._skipped.count >= 2 * self._skips_written:
+        nans = self._nans or NanWatch(self._recorder, 0)
+        self.skipped.add(nans, training.step if training else 0, look, count)
+        return self._news_of_skips(training) if training else None
+
+    def begin(self, training: Training) -> Origin | None:
+        """Gives an origin if batches were skipped before the first step."""
+        self.skipped.begin_at(training.step)
+        return self._news_of_skips(training)
+
+    def _news_of_skips(self, training: Training) -> Origin | None:
+        if self.skipped.harm:
+            return self._write(training, Discovery(self.skipped.harm))
+        is_first = not self._skips_written
+        if self.skipped.count >= 2 * self._skips_written:
             self.write_skips(training)
-        return self._skipped.origin if is_first else None
+        return self.skipped.origin if is_first else None
 
     def write_skips(self, training: Training) -> None:
-        if (origin := self._skipped.origin) and self._skipped.count > self._skips_written:
-            self._skips_written = self._skipped.count
+        if (origin := self.skipped.origin) and self.skipped.count > self._skips_written:
+            self._skips_written = self.skipped.count
             self._tell(training, format.BAD_BATCH, origin)
 
     def at_end(self, training: Training) -> Origin | None:

@@ -53,6 +53,8 @@ class Faults:
     hides_backward_pass: bool = False
     is_one_share: bool = False
     """Whether other workers have their own parts of the batch."""
+    outputs_have_nan: bool = False
+    """Whether the model is known to have handed a NaN to the loss."""
 
 
 def unseen_sums(first: int, update: Origin) -> Origin:
@@ -148,6 +150,8 @@ class Locator:
         if math.isfinite(loss := sum(self._faults.losses)):
             return None
         found = self._from_overflow([n.name for n in self._nodes.values() if n.role == "loss"])
+        if not found and self._faults.outputs_have_nan:
+            return replace(self._origin(origin.FORWARD, "NaN"), is_between=True)
         return found or self._origin(origin.LOSS, "NaN" if math.isnan(loss) else "Inf")
 
     def _from_overflow(self, suspects: Sequence[str]) -> Origin | None:
@@ -175,12 +179,13 @@ class Locator:
         if not weights and self._keys(names.UPDATE):
             return None
         calls = [(node.name, node.layer) for node in self._nodes.values() if node.role == "layer"]
+        first_calls = {layer: call for call, layer in reversed(calls)}
         for call, layer in reversed(calls):
             if call in self._backward:
                 suspects = [call, *self._targets[call]]
                 return self._from_overflow(suspects) or self._after(call, self._backward[call])
             own = [key for key in weights if f"{self._series[key].layer}/".startswith(f"{layer}/")]
-            if own:
+            if own and call == first_calls[layer]:  # Any call spoils the weights that they share.
                 return self._from_overflow([call]) or self._at_weight_gradient(own[0], call)
         last = [*weights, *self._backward.values()]
         return self._at(origin.BACKWARD, last[-1]) if last else None
@@ -195,7 +200,8 @@ class Locator:
             return self._origin(origin.UNKNOWN, self._spoilt[key], None, *key, (), why)
         if self._cannot_make(call, key) and not self._has_gradient(call):
             return self._next_to(origin.BACKWARD, key, call, ())
-        return self._at(origin.BACKWARD, key, call)
+        found = self._at(origin.BACKWARD, key, call)
+        return replace(found, may_be_after=not self._has_gradient(call))
 
     def _cannot_make(self, call: str, key: Key) -> bool:
         """Whether only a rare overflow lets its backward pass make the NaN that `key` shows."""
@@ -221,14 +227,14 @@ class Locator:
         users = [name for name in targets if name in self._outputs]
         if guilty := [user for user in users if checks.get(user) is False]:
             return self._at(origin.BACKWARD, key, guilty[-1])
-        if all(self._is_cleared(user, call, key) for user in users):
+        if not (suspects := [one for one in users if not self._is_cleared(one, call, key)]):
             around = self._around.get(call, ())
             if len(users) < len(targets) and not around:
                 return self._origin(origin.BACKWARD, self._spoilt[key], None, *key)
             sound = [one for one in around if one not in self._backward]
             return self._next_to(origin.BACKWARD, key, call, sound)
-        if len(targets) == 1:
-            return self._at(origin.BACKWARD, key, users[0])
+        if len(suspects) == 1 and len(users) == len(targets):
+            return self._at(origin.BACKWARD, key, suspects[0])
         why = f"it came back to {call} from one of {', '.join(targets)}"
         return self._origin(origin.UNKNOWN, self._spoilt[key], None, *key, (), why)
 

@@ -41,6 +41,8 @@ class Origin:
     """For `UNKNOWN`, whether the step was logged, but the pass that made it could not be seen."""
     worker: int | None = None
     """Who found it, if each worker has its own part of the batch."""
+    may_be_after: bool = False
+    """Whether the ops between `layer` and the next weights may have made it just as well."""
     aftermath: str = ""
     """A sentence on what followed, if the loop skipped that batch."""
 
@@ -58,13 +60,16 @@ class Origin:
         batch = "the batch" if self.worker is None else f"worker {self.worker}'s batch"
         examples = f" ({noun} {listing(self.examples)} of {batch})" if self.examples else ""
         place = spoken(self.layer or "the loss")
+        data = {"input": "the input", "target": "the targets"}.get(self.name or "")
+        data = data or f"the input {self.name}"
         if self.is_between and self.stage == INPUT:
-            made = f"the ops that make the input {self.name}{examples}"
+            made = f"the ops that make {data}{examples}"
             return f"{self.value} first appeared in {made}, {when}."
         if self.is_between:
             place = f"the ops {'before' if self.stage == FORWARD else 'after'} {place}"
+        place += " or the ops after it" * self.may_be_after
         where = {
-            INPUT: f"was already in the input {self.name}{examples}",
+            INPUT: f"was already in {data}{examples}",
             WEIGHTS: f"was already in the weight {self.name}",
             FORWARD: f"first appeared in {place}, forward pass",
             LOSS: "first appeared in the loss",
@@ -92,5 +97,6 @@ class Origin:
             bool(data.get("is_between")),
             bool(data.get("is_hidden")),
             None if data.get("worker") is None else int(data["worker"]),
+            bool(data.get("may_be_after")),
             str(data.get("aftermath", "")),
         )

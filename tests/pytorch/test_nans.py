@@ -97,11 +97,20 @@ def root(m, x):
         ("before a custom layer", 1, "layer 0"),
         ("between layers", 1, "the ops after a"),
         ("between layers", 100, "the ops after a"),
+        ("between two calls", 1, "root"),
+        ("beside a residual", 1, "root"),
+        ("after a custom layer", 100, "a or the ops after it"),
     ],
 )
 def test_in_the_backward_pass_no_innocent_layer_is_blamed(tmp_path, where, every, place):
     block, last = Net(root, a=nn.Linear(6, 6)), nn.Linear(6, 3)
+    weightless = Net(lambda m, h, x: (h * x[:, :1]).abs().sqrt())
+    parts = {"a": block.a, "root": weightless, "b": last}
+    scaling = Net(lambda m, x: x * m.scale, scale=nn.Parameter(torch.ones(6)))
     models = {
+        "between two calls": Net(lambda m, x: m.b(m.a(m.root(m.a(x), x))), **parts),
+        "beside a residual": Net(lambda m, x: m.b((h := m.a(x)) + m.root(h, x)), **parts),
+        "after a custom layer": Net(lambda m, x: m.b(root(m, x)), a=scaling, b=last),
         "in a block": nn.Sequential(block, last),
         "before a custom layer": nn.Sequential(block, Net(lambda m, x: x * 2), last),
         "between layers": Net(lambda m, x: m.b(root(m, x)), a=block.a, b=last),
@@ -110,16 +119,25 @@ def test_in_the_backward_pass_no_innocent_layer_is_blamed(tmp_path, where, every
     assert f"first appeared in {place}, backward pass" in origin_in(tmp_path).sentence()
 
 
-def test_in_a_later_micro_batch(tmp_path):
-    model, data = logarithm(), spoilt(-60)
+@pytest.mark.parametrize("every", [100, 1])
+def test_after_the_last_layer(tmp_path, every):
+    model = Net(lambda m, x: m.a(x) * x[:, :1] / x[:, :1], a=nn.Linear(6, 3))
+    run(model, tmp_path, spoilt(0), every=every)
+    assert "in the ops before the loss, forward pass" in origin_in(tmp_path).sentence()
+
+
+@pytest.mark.parametrize("every", [100, 1])
+@pytest.mark.parametrize(("value", "layer"), [(-60, "1"), (math.nan, "input")])
+def test_in_a_later_micro_batch(tmp_path, value, layer, every):
+    model, data = logarithm(), spoilt(value)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    with attach(model, tmp_path, every=100):
+    with attach(model, tmp_path, every=every):
         for batch in data:
             optimizer.zero_grad()
             for x, y in (data[0], batch, data[1]):
                 F.cross_entropy(model(x), y).backward()
             optimizer.step()
-    assert origin_in(tmp_path).layer == "1"
+    assert origin_in(tmp_path).layer == layer
 
 
 def test_the_replay_changes_nothing_in_a_loop_that_skips_bad_batches(tmp_path):

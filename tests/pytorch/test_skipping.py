@@ -101,7 +101,7 @@ def test_a_nan_of_the_backward_pass(tmp_path, every):
     assert found.layer.startswith("0") and "backward pass" in found.message
 
 
-@pytest.mark.parametrize(("target", "place"), [(math.nan, "input target"), (1e30, "in the loss")])
+@pytest.mark.parametrize(("target", "place"), [(math.nan, "in the targets"), (1e30, "in the loss")])
 def test_a_nan_that_only_a_loss_module_gives(tmp_path, target, place):
     data = [(x, x[:, :3].clone()) for x, _ in batches(10)]
     data[AT][1][3, 0] = target
@@ -110,6 +110,53 @@ def test_a_nan_that_only_a_loss_module_gives(tmp_path, target, place):
     found = only_nan_finding(tmp_path)
     assert (found.step, found.message[:3]) == (AT, "NaN" if math.isnan(target) else "Inf")
     assert place in found.message
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+@pytest.mark.parametrize("places", [range(3), range(AT, AT + 19)], ids=["first", "many"])
+def test_a_row_of_skipped_batches_in_a_resumed_training(tmp_path, guard, places):
+    with attach(model := logarithm(), tmp_path, every=100, initial_step=100):
+        guarded(model, spoilt(places, count=30), guard)
+    found = only_nan_finding(tmp_path)
+    assert (found.severity, found.layer, found.step) == ("warning", "0", 100 + places[0])
+    assert f"that batch and {len(places) - 1} more" in found.message
+
+
+@pytest.mark.parametrize("every", [100, 1])
+@pytest.mark.parametrize("keeps_graphs", [False, True])
+@pytest.mark.parametrize(("parts", "bad"), [(1, 0), (3, 0), (3, 2)])
+def test_an_update_that_follows_all_the_same(tmp_path, parts, bad, keeps_graphs, every):
+    model, data, losses = mlp(), spoilt([AT * parts + bad], math.nan, 10 * parts), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with attach(model, tmp_path, every=every):
+        for at, (x, y) in enumerate(data, 1):
+            losses = [*losses[: at * keeps_graphs], F.cross_entropy(model(x), y)]
+            if losses[-1].isfinite():
+                losses[-1].backward()
+            if at % parts == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+    found = only_nan_finding(tmp_path)
+    assert (found.severity, found.step) == ("warning", AT)
+    assert found.message.endswith(
+        f"(example 3 of the batch), step {AT}. The loop skipped that batch."
+    )
+
+
+def test_a_model_that_trains_in_eval_mode(tmp_path):
+    with attach(model := logarithm().eval(), tmp_path, every=100):
+        guarded(model, spoilt([AT]), GUARDS[0])
+    assert (only_nan_finding(tmp_path).layer, only_nan_finding(tmp_path).step) == ("0", AT)
+
+
+def test_a_last_batch_that_a_validation_follows(tmp_path):
+    with attach(model := logarithm(nn.Dropout(0.1)), tmp_path, every=100):
+        guarded(model, spoilt([AT], count=AT + 1), GUARDS[0])
+        with torch.no_grad():
+            model.eval()(batches(1)[0][0])
+    found = only_nan_finding(tmp_path)
+    assert (found.severity, found.layer, found.step) == ("warning", "0", AT)
+    assert not any(one.training for one in model.modules())
 
 
 def test_a_model_that_is_called_in_parts(tmp_path):
@@ -128,15 +175,17 @@ def test_a_loop_that_skips_for_ever_is_told_while_it_runs(tmp_path, guard, first
         assert lens.should_stop
     found = only_nan_finding(tmp_path)
     assert (found.severity, found.layer, found.step) == ("error", "0", first)
+    assert "with no update in between" in found.message
 
 
+@pytest.mark.parametrize("at", [0, AT])
 @pytest.mark.parametrize("guard", GUARDS)
-def test_a_skipped_batch_that_has_spoilt_a_batch_normalisation(tmp_path, guard):
+def test_a_skipped_batch_that_has_spoilt_a_batch_normalisation(tmp_path, guard, at):
     with attach(model := logarithm(nn.BatchNorm1d(6)), tmp_path, every=100):
-        guarded(model, spoilt([AT]), guard)
+        guarded(model, spoilt([at]), guard)
     assert model[2].running_mean.isnan().all()
     found = only_nan_finding(tmp_path)
-    assert (found.severity, found.layer, found.step) == ("error", "0", AT)
+    assert (found.severity, found.layer, found.step) == ("error", "0", at)
     assert "had spoilt 2/running_mean" in found.message
 
 

@@ -45,6 +45,14 @@ _ADVICE_IF_MADE = (
     "The batch was finite. Look at what the step does to it before it calls the model, such as "
     "augmenting it, or dividing by its spread or by a gradient's norm."
 )
+_ADVICE_AFTER_THE_LAYERS = (
+    "All layers gave finite values, but the loss was handed a NaN. Look at what is done after the "
+    "last layer, such as a log, a root or a division by a norm that can be zero."
+)
+_ADVICE_FOR_THE_LOSS_SLOPE = (
+    "The loss was finite but its derivative was not, as for a root, norm or power at zero. Look "
+    "there, and at what the model does after its last layer. Add an epsilon inside the operation."
+)
 _ADVICE_FOR_EMBEDDINGS = (
     "Look for an index beyond the layer's table, for which JAX gives NaN. Make input_dim larger "
     "than the largest index, and count the indexes for padding and unknown words too."
@@ -129,6 +137,10 @@ def _advice(data: RunData, origin: Origin, is_float16: bool) -> str:
     role = None if origin.is_between else roles.get(origin.layer or "")
     if origin.is_between and origin.stage == stages.INPUT:
         return _ADVICE_IF_MADE
+    if origin.layer is None and origin.stage == stages.FORWARD:
+        return _ADVICE_AFTER_THE_LAYERS
+    if origin.layer is None and origin.stage == stages.BACKWARD:
+        return _ADVICE_FOR_THE_LOSS_SLOPE
     if role is LayerRole.EMBEDDING and (origin.stage, origin.value) == (stages.FORWARD, "NaN"):
         return _ADVICE_FOR_EMBEDDINGS
     if is_float16 and origin.stage == stages.UPDATE:

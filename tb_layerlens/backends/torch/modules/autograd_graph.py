@@ -25,6 +25,11 @@ def reaches(losses: Sequence[Any], owner: object, parameters: Container[int]) ->
     )
 
 
+def notes(losses: Sequence[Any], owner: object) -> list[object]:
+    """Those on the outputs that they depend on."""
+    return [note for node in _nodes(losses) for note in node.metadata.get(owner, ())]
+
+
 def targets_of(losses: Sequence[Any]) -> list[Any]:
     """Those that PyTorch's own loss functions have saved."""
     found = map(private.saved_target, islice(_nodes(losses), _NODES_OF_A_LOSS))

@@ -14,7 +14,7 @@ from tb_layerlens.backends.torch.modules.leftovers import Leftovers
 from tb_layerlens.backends.torch.modules.listener import ModuleListener
 from tb_layerlens.backends.torch.modules.observer import ModuleObserver
 from tb_layerlens.backends.torch.modules.scaling import Scaling
-from tb_layerlens.backends.torch.modules.step import Step
+from tb_layerlens.backends.torch.modules.step import MOST_IN_VAIN, Step
 from tb_layerlens.backends.torch.modules.tree import Node
 from tb_layerlens.backends.torch.modules.unfollowed import why_unfollowed
 from tb_layerlens.backends.torch.modules.validation import Validation
@@ -24,8 +24,6 @@ from tb_layerlens.capture.skipping import STUCK_AFTER
 from tb_layerlens.errors import LayerLensError
 from tb_layerlens.failures import Failures
 
-_MOST_IN_VAIN = 8
-"""After so many passes or gradients that led to no update, the step is no longer listened to."""
 _NO_OPTIMIZER = (
     "gradients were taken, but nothing has applied them. Call the optimizer's step(), or pass it "
     "as optimizer= if it holds copies of the weights"
@@ -297,13 +295,14 @@ class LoopFollower(Follower):
         self.validation.end()
         if self._pending.skipped >= STUCK_AFTER:  # Else they wait for the next backward pass.
             self._leftovers.tell_of_skipped(self._step)
-        if self._step and not self._step.phases and self._step.unused_passes >= _MOST_IN_VAIN:
+        if self._step and not self._step.phases and self._step.unused_passes >= MOST_IN_VAIN:
             self._cancel()
             self._may_log = not self._has_stepped and self._may_log
         step = self._step or self._begin(has_run=False)
         if not (step.phases or step.passes):
             self._entry, step.is_in_eval = node, not node.module.training
-        kept, listener = step.keep_pass(node, args, kwargs), step.listener
+        kept = step.keep_pass(node, args, kwargs, self._has_stepped and self._trains_in_eval)
+        listener = step.listener
         if listener:
             run = functools.partial(listener.call, run, module, node, args, kwargs)
         try:
@@ -346,7 +345,7 @@ class LoopFollower(Follower):
             self._leftovers.tell_of_skipped(step)
         if found and step.phases and step.phases[-1].optimizers:
             self._end_if_complete(step)
-        elif found and step.dropped == _MOST_IN_VAIN and not step.stepped:
+        elif found and step.dropped == MOST_IN_VAIN and not step.stepped:
             self._cancel()
             self._may_log = False
             self._miss_optimizer()
@@ -359,8 +358,10 @@ class LoopFollower(Follower):
 
     def _before_update(self, optimizer: Any) -> None:
         step = self._step or self._begin(has_run=True)
-        if not step.phases:  # As when Lightning's `training_step` gives None.
-            self._leftovers.tell_of_skipped(step, all_are_left=True)
+        if not self._is_going_back:
+            has_skipped = self._leftovers.tell_of_skipped(step, all_are_left=True)
+            if has_skipped and not step.phases:  # As when Lightning's `training_step` gives None.
+                step.stop_logging()
         if optimizer in step.stepped:
             self._optimizers.count_alone(optimizer)
             step = self._split(step)

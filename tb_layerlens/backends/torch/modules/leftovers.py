@@ -17,8 +17,8 @@ class Leftovers:
         self._observer, self._session = observer, session
         self._pending = observer.setting.pending
 
-    def tell_of_skipped(self, step: Step | None, *, all_are_left: bool = False) -> None:
-        """With `all_are_left`, no backward pass will follow the pending passes."""
+    def tell_of_skipped(self, step: Step | None, *, all_are_left: bool = False) -> bool:
+        """With `all_are_left`, no pending pass will be trained on. True if one was skipped."""
         if all_are_left:
             self._pending.notice_skipped(all_are_left=True)
         if step and (zeroed := step.skipped):
@@ -26,13 +26,14 @@ class Leftovers:
             self._tell(zeroed, 1)
         if found := self._pending.take_skipped():
             self._tell(*found)
+        return bool(found)
 
     def tell_of_last(self, step: Step, may_be_skipped: bool) -> None:
         """Where the loop has skipped others, its last batch is likely just one more."""
         self.tell_of_skipped(step)
         with step.own_work():
             step.set_aside()
-        if may_be_skipped and self.has_skipped:
+        if may_be_skipped and (self.has_skipped or self._pending.were_left_for_validation):
             self.tell_of_skipped(step, all_are_left=True)
         else:
             self._session.end_broken_step(functools.partial(self._last_if_spoilt, step))

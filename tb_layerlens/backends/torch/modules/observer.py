@@ -114,7 +114,7 @@ class ModuleObserver:
         observed.trained = primary and tuple(one.requires_grad for one in parameters_of(primary))
         observed.counts_before = step.counts_before
         observed.batch = lambda: [("target", one) for one in step.targets]
-        observed.batch_has_inputs = False
+        observed.batch_has_inputs, observed.outputs_have_nan = False, step.outputs_have_nan
         earlier, self._earlier = self._earlier, _Unread(step.unread_sum, step.clipping)
         if step.is_suspect and len(step.stepped) <= 1:
             observed.spoilt_before = earlier.spoilt()

@@ -4,13 +4,15 @@ import contextlib
 import copy
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from tb_layerlens.backends.torch import private
+from tb_layerlens.backends.torch.arrays import send_for
+from tb_layerlens.backends.torch.modules import autograd_graph
 from tb_layerlens.backends.torch.modules.replay import KeptPass
 
 
@@ -48,13 +50,17 @@ class _Pass:
 
 
 class PendingPasses:
-    """No result is read unless its pass was left behind, so a sound loop never waits for it."""
+    """A step of one pass has no result read, and no sound step waits for one."""
 
     def __init__(self) -> None:
         self.skipped = 0
         """How many batches have been left behind with a result that is not finite."""
         self._first_skipped: Unfinished | None = None
         self._passes: list[_Pass] = []
+
+    @property
+    def were_left_for_validation(self) -> bool:
+        return any(not (one.kept.was_in_eval or one.module.training) for one in self._passes)
 
     def add(self, kept: KeptPass) -> None:
         self.notice_skipped()
@@ -68,12 +74,28 @@ class PendingPasses:
             last.results += (private.local_part(x.detach()) for x in results if _is_trained_on(x))
             last.targets = [one.detach() for one in targets] or last.targets
 
+    def go_back(self, losses: Sequence[Any], owner: object) -> Callable[[], None]:
+        """Call the result after the backward pass. Spoilt passes that it has not reached stay."""
+        self.notice_skipped()
+        earlier, self._passes = self._passes[:-1], []
+        largest = send_for(0.0)
+        with contextlib.suppress(Exception), private.without_modes():
+            if peaks := [peak.float() for one in earlier for peak in one.results]:
+                largest = send_for(torch.stack(peaks).max())
+
+        def keep_unreached() -> None:
+            if not largest() < math.inf:
+                reached = autograd_graph.notes(losses, owner)
+                self._passes += (one for one in earlier if one.original() not in reached)
+
+        return keep_unreached
+
     def notice_skipped(self, *, all_are_left: bool = False) -> None:
         """Those whose graphs went together are the passes over one batch."""
         left = [one for one in self._passes if all_are_left or one.original() is None]
         if left:
             self._passes = [one for one in self._passes if one not in left]
-            if values := [v for one in left if one.module.training for v in one.bad_values()]:
+            if values := [v for one in left if one.kept.is_training for v in one.bad_values()]:
                 self.skipped += 1
                 self._first_skipped = self._first_skipped or _unfinished(left, values[0])
 

@@ -20,8 +20,10 @@ _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 class KeptPass:
     """What it takes to make a call again. It copies no tensor."""
 
-    def __init__(self, node: Node, args: Any, kwargs: Any) -> None:
+    def __init__(self, node: Node, args: Any, kwargs: Any, trains_in_eval: bool) -> None:
         self.node = node
+        self.was_in_eval = not node.module.training
+        self.is_training = trains_in_eval or not self.was_in_eval
         self._versions: list[tuple[Any, int]] = []
         self.args, self.kwargs = self._detached(args), self._detached(kwargs)
         self._random = state.random_state()
@@ -39,6 +41,10 @@ class KeptPass:
         self.args, self.kwargs, self._versions = (), {}, []
 
     def run(self) -> Any:
+        """Within `undone`, which also puts the modules' mode back."""
+        if not (self.was_in_eval or self.node.module.training):
+            for one in self.node.module.modules():
+                one.training = True  # An own `train` may do more, such as merging weights.
         state.set_random_state(self._random)
         with contextlib.ExitStack() as scope:
             for device, dtype in self._autocast:

@@ -28,6 +28,8 @@ from tb_layerlens.capture.device.keeping import WeightKeeper
 from tb_layerlens.capture.protocols import Counts
 from tb_layerlens.options import Options
 
+MOST_IN_VAIN = 8
+"""After so many passes or gradients that led to no update, the step is no longer listened to."""
 _WITNESSES = 4
 
 
@@ -82,6 +84,8 @@ class Step(FailsQuietly):
         self.skipped: Step | None = None
         """A step of only the backward passes that were zeroed because they were not finite."""
         self._spoilt: Phase | None = None
+        self._times_set_aside = 0
+        self.outputs_have_nan = False
         self._passes: list[weakref.ref[KeptPass]] = []
         self._reducer = Reducer(setting.arrays, 0)
         self._keeper = WeightKeeper(setting.arrays, setting.options.max_snapshot_bytes)
@@ -134,6 +138,11 @@ class Step(FailsQuietly):
         if listener:
             listener.close()
 
+    def stop_logging(self) -> None:
+        """The next step is logged in its place."""
+        self.close()
+        self.heard, self.weights_before, self._has_copied = None, {}, False
+
     def let_go(self) -> None:
         """Of the copies that were made for the outline."""
         if self.heard:
@@ -145,9 +154,11 @@ class Step(FailsQuietly):
         """Takes out what has come after the last update."""
         return [self.phases.pop()] if self.open_phase else []
 
-    def keep_pass(self, node: Node, args: Any, kwargs: Any) -> KeptPass | None:
+    def keep_pass(
+        self, node: Node, args: Any, kwargs: Any, trains_in_eval: bool
+    ) -> KeptPass | None:
         with self.own_work():
-            kept = KeptPass(node, args, kwargs)
+            kept = KeptPass(node, args, kwargs, trains_in_eval)
             self.setting.pending.add(kept)
             return kept
         return None
@@ -166,9 +177,8 @@ class Step(FailsQuietly):
     ) -> Any:
         """`wanted` are the tensors whose gradients `run` gives, if it does not store them."""
         passes = [one for reference in self._passes if (one := reference())]
-        phase, listener, self._passes = Phase(), self.listener, []
-        self.setting.pending.notice_skipped()
-        self.setting.pending.take()
+        phase, self._passes = Phase(), []
+        keep_unreached = self.setting.pending.go_back(losses.tensors, self.setting)
         value, divisor = send_for(math.nan), None
         with self.own_work():
             phase = self._phase_for(is_provisional=wanted is not None)
@@ -176,8 +186,8 @@ class Step(FailsQuietly):
                 phase.scale, phase.scale_now = losses.scale, send_for(losses.scale)
             value = send_for(losses.value)
             self.targets = autograd_graph.targets_of(losses.tensors)
-            divisor = batch_divisor(losses.scale) if listener else None
-        if listener and not self.failure:
+            divisor = batch_divisor(losses.scale) if self.listener else None
+        if (listener := self.listener) and not self.failure:
             with listener.going_back(list(losses.tensors), phase, divisor, losses.retains_graph):
                 result = run()
         else:
@@ -185,6 +195,7 @@ class Step(FailsQuietly):
         with self.own_work():
             # The backward pass is queued by now, so waiting for the loss idles no device.
             phase.losses.append(value())
+            keep_unreached()
             if not phase.optimizers:  # Else they have run within the backward pass.
                 self._look_at_loss(phase, passes)
                 phase.gradients = self._measured(phase, wanted, result) if self.heard else {}
@@ -203,8 +214,10 @@ class Step(FailsQuietly):
         self.skipped = step = Step(self.setting)
         step.phases, step.heard, step.targets = [self.phases.pop()], self.heard, self.targets
         step.is_replayed, step.is_suspect, step.is_unplanned = self.is_replayed, True, True
-        if self.is_unplanned or self.is_replayed:
-            self.heard, self.weights_before, self._has_copied = None, {}, False
+        step.outputs_have_nan, self.outputs_have_nan = self.outputs_have_nan, False
+        self._times_set_aside += 1
+        if self.is_unplanned or self.is_replayed or self._times_set_aside >= MOST_IN_VAIN:
+            self.stop_logging()
         self.is_unplanned = self.is_replayed = self.is_suspect = False
         self._spoilt = self.unread_sum = None
         return True
@@ -213,7 +226,7 @@ class Step(FailsQuietly):
     def run_again(setting: Setting, batch: Unfinished) -> "Step | None":
         """A step of only these passes, if they are of the training and can be run again."""
         passes = batch.passes
-        if not (setting.history.is_wanted and any(one.node.module.training for one in passes)):
+        if not (setting.history.is_wanted and any(one.is_training for one in passes)):
             return None
         if not replay.can_replay(setting.tree, passes):
             return None
@@ -268,9 +281,7 @@ class Step(FailsQuietly):
             elif is_provisional and not self._is_provisional:
                 return Phase()
             elif self._accumulation and self._accumulation.was_dropped(self._parameters()):
-                if not self.set_aside():
-                    self._drop(phase)
-                self.dropped += 1
+                self._after_zeroing(phase)
         if not self.open_phase:
             self.phases.append(Phase())
             self._is_provisional = is_provisional
@@ -280,6 +291,11 @@ class Step(FailsQuietly):
                 held = parameters_of(one) if holds_own else self._parameters()
                 self.phases[-1].left_over[id(one)] = weight_gradients.left_over(held)
         return self.phases[-1]
+
+    def _after_zeroing(self, phase: Phase) -> None:
+        if not self.set_aside():
+            self._drop(phase)
+            self.dropped += 1
 
     def _drop(self, phase: Phase) -> None:
         self.phases.remove(phase)
@@ -334,6 +350,7 @@ class Step(FailsQuietly):
             listener.adopt(phase, listener.flow.sources_of(outputs), reached)
             if not listener.failure:
                 listener.has_all_flow = len(passes) == 1
+                self.outputs_have_nan = any(one.ndim and one.isnan().any() for one in outputs)
                 self.heard, self.is_replayed = listener, True
 
     def _measured(
