@@ -42,21 +42,16 @@ class _Pass:
         with contextlib.suppress(Exception), private.without_modes():
             self.results = [one.amax() if one.ndim else one for one in results]
 
-    def bad_values(self) -> list[float]:
-        self.shrink()
-        with contextlib.suppress(Exception), private.without_modes():
-            return [one for one in map(float, self.results) if not one < math.inf]
-        return []
-
 
 class PendingPasses:
-    """A step of one pass has no result read, and no sound step waits for one."""
+    """A step of one pass has no result read. Others' are read once later work is queued."""
 
     def __init__(self) -> None:
         self.skipped = 0
         """How many batches have been left behind with a result that is not finite."""
         self._first_skipped: Unfinished | None = None
         self._passes: list[_Pass] = []
+        self._unread: tuple[Sequence[_Pass], Callable[[], float]] | None = None
 
     @property
     def were_left_for_validation(self) -> bool:
@@ -78,10 +73,7 @@ class PendingPasses:
         """Call the result after the backward pass. Spoilt passes that it has not reached stay."""
         self.notice_skipped()
         earlier, self._passes = self._passes[:-1], []
-        largest = send_for(0.0)
-        with contextlib.suppress(Exception), private.without_modes():
-            if peaks := [peak.float() for one in earlier for peak in one.results]:
-                largest = send_for(torch.stack(peaks).max())
+        largest = _send_for_largest(earlier)
 
         def keep_unreached() -> None:
             if not largest() < math.inf:
@@ -95,12 +87,14 @@ class PendingPasses:
         left = [one for one in self._passes if all_are_left or one.original() is None]
         if left:
             self._passes = [one for one in self._passes if one not in left]
-            if values := [v for one in left if one.kept.is_training for v in one.bad_values()]:
-                self.skipped += 1
-                self._first_skipped = self._first_skipped or _unfinished(left, values[0])
+            self._read()
+            self._unread = left, _send_for_largest([one for one in left if one.kept.is_training])
+            if all(result.is_cpu for one in left for result in one.results):
+                self._read()
 
     def take_skipped(self) -> tuple[Unfinished, int] | None:
         """The first of them, and their number."""
+        self._read()
         first, count = self._first_skipped, self.skipped
         self._first_skipped, self.skipped = None, 0
         return (first, count) if first else None
@@ -108,6 +102,24 @@ class PendingPasses:
     def take(self) -> Unfinished:
         passes, self._passes = self._passes, []
         return _unfinished(passes, math.nan)
+
+    def _read(self) -> None:
+        unread, self._unread = self._unread, None
+        if unread and not (value := unread[1]()) < math.inf:
+            self.skipped += 1
+            self._first_skipped = self._first_skipped or _unfinished(unread[0], value)
+
+
+def _send_for_largest(passes: Sequence[_Pass]) -> Callable[[], float]:
+    for one in passes:
+        one.shrink()
+    with (
+        contextlib.suppress(Exception),
+        private.without_modes(),
+    ):  # They may lie on several devices.
+        if peaks := [peak.float() for one in passes for peak in one.results]:
+            return send_for(torch.stack(peaks).max())
+    return send_for(0.0)
 
 
 def _unfinished(passes: Sequence[_Pass], value: float) -> Unfinished:
