@@ -109,7 +109,7 @@ class Reporter:
         self.concluded_at = -1 if may_go_on else step
         return self._new_among(self._judge(is_running=may_go_on))
 
-    def print(self, findings: Sequence[Finding]) -> None:
+    def text_of(self, findings: Sequence[Finding]) -> str:
         # A progress bar ends no line.
         lines = [f"\nLayerLens found {len(findings)} problem{'s' * (len(findings) > 1)}:"]
         for finding in findings[:_MOST_PRINTED]:
@@ -118,7 +118,7 @@ class Reporter:
         quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
         command = quote(["tensorboard", "--logdir", printable(self._location)])
         lines.append(f"See the LayerLens tab: {command}")
-        print("\n".join(lines), flush=True)
+        return "\n".join(lines)
 
     def _judge(self, is_running: bool) -> Sequence[Finding]:
         began = time.thread_time()

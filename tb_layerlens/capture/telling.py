@@ -42,7 +42,7 @@ class Teller:
         if origin:
             self._is_urgent = True
             if not self._training:
-                print(f"\nLayerLens: {printable(origin.sentence())}", flush=True)
+                self._print(f"\nLayerLens: {printable(origin.sentence())}")
 
     def after_step(self, is_logged: bool) -> None:
         training, is_urgent, new = self._training, self._is_urgent, []
@@ -74,11 +74,15 @@ class Teller:
 
     def _tell(self, training: Training, new: list[Finding]) -> None:
         if new:
-            training.reporter.print(new)
+            self._print(training.reporter.text_of(new))
         if self._stop_on and not self.should_stop:
             severities = SEVERITIES[: SEVERITIES.index(self._stop_on) + 1]
             self.should_stop = any(one.severity in severities for one in new)
             if self.should_stop and not self._has_ended:
-                print(f"LayerLens stops the training, as stop_on={self._stop_on!r}.", flush=True)
+                self._print(f"LayerLens stops the training, as stop_on={self._stop_on!r}.")
         for finding in new if self._on_finding else ():
             self._on_finding(finding)  # type: ignore[misc]
+
+    def _print(self, text: str) -> None:
+        with self._failures.guard("print a finding"):  # A silent training outlives its terminal.
+            print(text, flush=True)

@@ -1,5 +1,7 @@
 """Findings are told while training runs, once each."""
 
+import contextlib
+import io
 import threading
 
 import numpy as np
@@ -51,6 +53,18 @@ def test_told_once_and_worked_out_off_the_training_thread(tmp_path, capsys, judg
     assert [(one.rule, thread) for one, thread in told] == [("dead_units", threading.main_thread())]
     assert capsys.readouterr().out.count(told[0][0].advice) == 1
     assert {*judgements[:-1]} == {(True, False)} and not judgements[-1][0]
+
+
+def test_an_output_that_is_closed_does_not_end_the_training(tmp_path):
+    (output := io.StringIO()).close()
+    with (
+        contextlib.redirect_stdout(output),
+        pytest.warns(ll.LayerLensWarning, match="could not print a finding"),
+        watch(network(), tmp_path, stop_on="error", strict=False) as step,
+    ):
+        for at in range(40):
+            step(*nan_at_33(at))
+    assert step.should_stop and step.findings[0].step == 33
 
 
 @pytest.mark.parametrize(("rule", "times"), [("update_too_large", 1), ("dead_units", 2)])
