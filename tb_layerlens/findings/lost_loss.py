@@ -45,6 +45,15 @@ def narrowed(data: RunData, origin: Origin) -> Origin:
     return origin
 
 
+def lost_again(data: RunData, origin: Origin) -> int | None:
+    """The step from which it was lost for good, if it had come back after this NaN."""
+    curves = data.some_curves(data.steps[-1:], origin.first_step - _LOOK_BACK)
+    losses = (curve for name, curve in curves.items() if is_loss(name))
+    was_lost = any(not np.isfinite(v[steps == origin.last_step]).all() for steps, v in losses)
+    lost = _lost(curves) if was_lost else None
+    return lost.step if lost and lost.step > origin.last_step + 1 else None
+
+
 def _lost(curves: Mapping[str, Curve]) -> _Lost | None:
     found = []
     fewest = _FEWEST_WITH_A_SCALER if "loss_scale" in curves else 1

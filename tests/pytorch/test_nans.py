@@ -172,6 +172,22 @@ def test_the_replay_changes_nothing_in_a_loop_that_skips_bad_batches(tmp_path):
     assert data_of(ll.read(tmp_path)).documents("origin") == []
 
 
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_nan_that_a_scaler_absorbs_does_not_hide_a_later_end(tmp_path, breaks):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with attach(model, tmp_path, every=100) as lens:
+        for at, (x, y) in enumerate([*spoilt(math.nan), *batches(20)]):
+            if breaks and at == 22:
+                model[2].bias.data[0] = math.nan
+            optimizer.zero_grad()
+            scaler.scale(F.cross_entropy(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert lens.findings[0].step == AT
+    assert lens.findings[0].message.endswith("from step 22 on." if breaks else f"step {AT}.")
+
+
 def test_a_spike_between_logged_steps_is_logged_at_its_step(tmp_path):
     data = batches(70)
     data[55] = data[55][0] * 300, data[55][1].roll(1)

@@ -101,6 +101,9 @@ def examine(data: RunData, origin: Origin | None = None) -> Breakdown:
     if lasting:
         sound = sound[: bisect.bisect_left(sound, origin.first_step)]
     finding = _finding(data, origin, ERROR)
+    if (again := lost_loss.lost_again(data, origin)) is not None:
+        later = f"The loss came back after that, but is not finite from step {again} on."
+        finding = replace(finding, message=f"{finding.message} {later}")
     overflowed = origin.stage != stages.INPUT and _had_grown_huge(data, origin)
     if overflowed:
         advice = "Values had grown until they overflowed. Lower the learning rate, clip gradients, "
