@@ -97,14 +97,15 @@ class Watch:
         if self.skipped.harm:
             return self._write(training, Discovery(self.skipped.harm))
         is_first = not self._skips_written
-        if self.skipped.count >= 2 * self._skips_written:
-            self.write_skips(training)
-        return self.skipped.origin if is_first else None
+        is_due = self.skipped.count >= 2 * self._skips_written
+        origin = self.write_skips(training) if is_due else None
+        return origin if is_first else None
 
-    def write_skips(self, training: Training) -> None:
-        if (origin := self.skipped.origin) and self.skipped.count > self._skips_written:
-            self._skips_written = self.skipped.count
-            self._tell(training, format.BAD_BATCH, origin)
+    def write_skips(self, training: Training) -> Origin | None:
+        if not (origin := self.skipped.origin) or self.skipped.count == self._skips_written:
+            return None
+        self._skips_written = self.skipped.count
+        return self._tell(training, format.BAD_BATCH, origin)
 
     def at_end(self, training: Training) -> Origin | None:
         nans, self._nans = self._nans, None

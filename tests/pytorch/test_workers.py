@@ -73,3 +73,10 @@ def test_a_nan_in_the_second_workers_batch(folder, how):
     finding = ll.diagnose(folder / f"{how}_nan")[0]
     assert (finding.rule, finding.step) == ("non_finite", 1)
     assert "input" in finding.message
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_batches_that_all_skip_for_the_second_workers_nan(folder, how):
+    one, many = (ll.diagnose(folder / f"{how}_skips_{count}")[0] for count in (1, 25))
+    assert (one.severity, many.severity, one.step, many.step) == ("warning", "error", 1, 1)
+    assert ("example 2 of worker 1's batch" if how == "ddp" else "unknown") in one.message

@@ -51,6 +51,22 @@ def training(how, rank, folder=None, spoils=False):
     return losses, Counter(one.name for one in profile.events() if one.name.startswith("gloo"))
 
 
+def skipping(wrap, folder, count):
+    """All workers skip the batches that are spoilt on the second."""
+    model, data = model_and_data()
+    model = wrap(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    data[1][0][2, 2] = torch.nan if rank else 0
+    with ll.attach(model, folder, every=2, strict=True):
+        for x, y in [data[0], *[data[1]] * count, *data[2:]]:
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), y)
+            dist.all_reduce(total := loss.detach().clone())
+            if total.isfinite():
+                loss.backward()
+                optimizer.step()
+
+
 def tensor_parallel(model, x, y):
     plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
     parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
@@ -71,6 +87,9 @@ if __name__ == "__main__":
         assert plain[1], "No collective was seen."
         assert plain == logged, (plain, logged)
         training(how, rank, folder / f"{how}_nan", spoils=True)
+    for how, wrap in ("ddp", DistributedDataParallel), ("fsdp", fully_shard):
+        for count in (1, 25):
+            skipping(wrap, folder / f"{how}_skips_{count}", count)
     for way, why in (tensor_parallel, "tensor parallelism"), (pipeline, "pipeline"):
         model = mlp()
         with pytest.warns(ll.LayerLensWarning, match=why), ll.attach(model, folder / "declined"):

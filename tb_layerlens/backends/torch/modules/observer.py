@@ -96,7 +96,9 @@ class ModuleObserver:
             step = batch if isinstance(batch, Step) else Step.run_again(self.setting, batch)
             if not (step and step.heard):
                 return None
-            step.keep_parameters()
+            # FSDP may have them gathered now, and could not free those that NumPy has seen.
+            if not self.setting.tree.is_sharded:
+                step.keep_parameters()
         observed = self._observed(step)
         if step.heard is not self.step.heard:
             step.let_go()

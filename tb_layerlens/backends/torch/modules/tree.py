@@ -112,7 +112,8 @@ class ModuleTree:
         if (module := self.root.module) is not None:
             self.nodes, self.parameters, self.buffers = {}, {}, []
             self._visit(self.root, module, set())
-            self.is_sharded = any(private.is_sharded(w.tensor) for w in self.parameters.values())
+            # FSDP leaves weights gathered after a pass that no backward pass has followed.
+            self.is_sharded |= any(private.is_sharded(w.tensor) for w in self.parameters.values())
 
     def state(self) -> list[object]:
         """What can change about the model, and bears on what is logged of it."""
