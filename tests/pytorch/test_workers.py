@@ -79,4 +79,5 @@ def test_a_nan_in_the_second_workers_batch(folder, how):
 def test_batches_that_all_skip_for_the_second_workers_nan(folder, how):
     one, many = (ll.diagnose(folder / f"{how}_skips_{count}")[0] for count in (1, 25))
     assert (one.severity, many.severity, one.step, many.step) == ("warning", "error", 1, 1)
+    assert ll.read(folder / f"{how}_skips_1").steps == [0, 2, 3]
     assert ("example 2 of worker 1's batch" if how == "ddp" else "unknown") in one.message

@@ -57,13 +57,14 @@ def skipping(wrap, folder, count):
     model = wrap(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     data[1][0][2, 2] = torch.nan if rank else 0
-    with ll.attach(model, folder, every=2, strict=True):
+    with ll.attach(model, folder, every=1, strict=True):
         for x, y in [data[0], *[data[1]] * count, *data[2:]]:
             optimizer.zero_grad()
             loss = F.cross_entropy(model(x), y)
             dist.all_reduce(total := loss.detach().clone())
             if total.isfinite():
                 loss.backward()
+            if total.isfinite() or count == 1:  # It then finds no gradient, as in Lightning.
                 optimizer.step()
 
 

@@ -19,6 +19,7 @@ from tb_layerlens.backends.torch.modules.tree import Node
 from tb_layerlens.backends.torch.modules.unfollowed import why_unfollowed
 from tb_layerlens.backends.torch.modules.validation import Validation
 from tb_layerlens.backends.torch.ops import tensors_in
+from tb_layerlens.backends.torch.optimizers import parameters_of
 from tb_layerlens.capture.session import Session
 from tb_layerlens.capture.skipping import STUCK_AFTER
 from tb_layerlens.errors import LayerLensError
@@ -360,7 +361,8 @@ class LoopFollower(Follower):
         step = self._step or self._begin(has_run=True)
         if not self._is_going_back:
             has_skipped = self._leftovers.tell_of_skipped(step, all_are_left=True)
-            if has_skipped and not step.phases:  # As when Lightning's `training_step` gives None.
+            # As when Lightning's `training_step` gives None. Only one worker may see the NaN.
+            if not step.phases and (has_skipped or _is_idle_among_workers(optimizer)):
                 step.stop_logging()
         if optimizer in step.stepped:
             self._optimizers.count_alone(optimizer)
@@ -431,3 +433,7 @@ class LoopFollower(Follower):
         elif not eager and self._stance is not None:
             stance, self._stance = self._stance, None
             stance.__exit__(None, None, None)
+
+
+def _is_idle_among_workers(optimizer: Any) -> bool:
+    return private.workers() > 1 and all(one.grad is None for one in parameters_of(optimizer))
