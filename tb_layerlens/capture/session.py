@@ -152,7 +152,7 @@ class Session:
         self._take(observed, count, failure)
 
     def end_broken_step(self, look: Look) -> None:
-        """After `cancel_step`: takes the step after all if a NaN broke it off, as PyTorch's can.
+        """Takes a step that never reached `end_step`, if a NaN broke it off, as PyTorch's can.
 
         `look` gives None if something else did. Nothing here may hide the step's own error.
         """

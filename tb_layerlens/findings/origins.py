@@ -198,10 +198,11 @@ class Locator:
         if self._faults.is_one_share and not self._backward:
             why = f"it was made on another worker, or in the backward pass of {call}"
             return self._origin(origin.UNKNOWN, self._spoilt[key], None, *key, (), why)
-        if self._cannot_make(call, key) and not self._has_gradient(call):
+        if self._has_gradient(call):
+            return self._at(origin.BACKWARD, key, call)
+        if self._cannot_make(call, key):
             return self._next_to(origin.BACKWARD, key, call, ())
-        found = self._at(origin.BACKWARD, key, call)
-        return replace(found, may_be_after=not self._has_gradient(call))
+        return replace(self._at(origin.BACKWARD, key, call), may_be_after=True)
 
     def _cannot_make(self, call: str, key: Key) -> bool:
         """Whether only a rare overflow lets its backward pass make the NaN that `key` shows."""

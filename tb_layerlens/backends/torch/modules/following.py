@@ -95,7 +95,7 @@ class LoopFollower(Follower):
             self._cancel()
 
     def let_go_of_model(self) -> None:
-        self._pending.take()
+        self._pending.clear()
 
     def _miss_optimizer(self) -> None:
         if not (self._has_stepped or self._leftovers.has_skipped):
@@ -413,7 +413,7 @@ class LoopFollower(Follower):
     def _end(self) -> None:
         assert self._step
         step, self._step = self._step, None
-        self._pending.take()
+        self._pending.clear()
         self._has_stepped, self._trains_in_eval = True, step.is_in_eval
         if primary := self._optimizers.primary:
             self._session.describe_start(optimizer=type(primary).__name__)

@@ -103,6 +103,9 @@ class PendingPasses:
         passes, self._passes = self._passes, []
         return _unfinished(passes, math.nan)
 
+    def clear(self) -> None:
+        self._passes = []
+
     def _read(self) -> None:
         unread, self._unread = self._unread, None
         if unread and not (value := unread[1]()) < math.inf:
@@ -113,12 +116,10 @@ class PendingPasses:
 def _send_for_largest(passes: Sequence[_Pass]) -> Callable[[], float]:
     for one in passes:
         one.shrink()
-    with (
-        contextlib.suppress(Exception),
-        private.without_modes(),
-    ):  # They may lie on several devices.
-        if peaks := [peak.float() for one in passes for peak in one.results]:
-            return send_for(torch.stack(peaks).max())
+    if peaks := [peak for one in passes for peak in one.results]:
+        # They may lie on several devices.
+        with contextlib.suppress(Exception), private.without_modes():
+            return send_for(torch.stack([peak.float() for peak in peaks]).max())
     return send_for(0.0)
 
 
