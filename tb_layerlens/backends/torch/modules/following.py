@@ -15,6 +15,7 @@ from tb_layerlens.backends.torch.modules.listener import ModuleListener
 from tb_layerlens.backends.torch.modules.observer import ModuleObserver
 from tb_layerlens.backends.torch.modules.scaling import Scaling
 from tb_layerlens.backends.torch.modules.step import MOST_IN_VAIN, Step
+from tb_layerlens.backends.torch.modules.stepping import Stepping
 from tb_layerlens.backends.torch.modules.tree import Node
 from tb_layerlens.backends.torch.modules.unfollowed import why_unfollowed
 from tb_layerlens.backends.torch.modules.validation import Validation
@@ -36,53 +37,35 @@ _GRAPHED = (
 
 
 class LoopFollower(Follower):
-    """A step begins with its first event, and ends when the optimizers have had their turns.
-
-    With `counts_turns`, a step counts for as many as there were turns in it.
-    """
+    """A step begins with its first event, and ends when the optimizers have had their turns."""
 
     def __init__(
-        self,
-        observer: ModuleObserver,
-        session: Session,
-        failures: Failures,
-        eager: bool,
-        counts_turns: bool,
+        self, observer: ModuleObserver, session: Session, failures: Failures, steps: Stepping
     ) -> None:
-        self._observer, self._session, self._failures = observer, session, failures
+        self._observer, self._failures, self._steps = observer, failures, steps
         self._setting, self._tree = observer.setting, observer.setting.tree
         self._optimizers, self._pending = self._setting.optimizers, self._setting.pending
-        self._eager, self._counts_turns = eager, counts_turns
         self.validation = Validation(self._tree, self._setting.options, session, failures)
         self._leftovers = Leftovers(observer, session)
-        self._step: Step | None = None
-        self._thread = threading.get_ident()
         self._hearing: ModuleListener | None = None
         """Within a pass or a backward pass, who hears of the modules."""
         self._is_within = self._is_going_back = self._is_repeating = False
         self._turn: Any = None
         """The frame of the optimizer's step that is running."""
-        self._entry: Node | None = None
-        """The module that training calls first."""
-        self._trains_in_eval = True
-        self._has_stepped = self._may_log = False
         self._scaling = Scaling()
-        self._stance: Any = None
         self._setting.is_spike = lambda loss: (
             private.workers() == 1 and session.would_be_spike(loss)
         )
-        self.prepare()
 
     def stop(self, has_failed: bool) -> None:
         """What has come after the last update is no step."""
-        self._eager = False
+        self._steps.stop_preparing()
         self.notice_update()
         step = self._step
-        self._set_stance(eager=False)
         self.validation.end()
         if step and step.stepped:
             step.take_rest()
-            self._end()
+            self._steps.end()
         elif step:
             self.break_off(has_failed)
             if step.phases and not has_failed:
@@ -91,20 +74,20 @@ class LoopFollower(Follower):
     def break_off(self, has_failed: bool) -> None:
         """The loop has ended amid a step, which it may have done because of a NaN."""
         if (step := self._step) and not step.stepped:
-            self._leftovers.tell_of_last(step, self._has_stepped and not has_failed)
-            self._cancel()
+            self._leftovers.tell_of_last(step, self._steps.has_stepped and not has_failed)
+            self._steps.cancel()
 
     def let_go_of_model(self) -> None:
         self._pending.clear()
 
     def _miss_optimizer(self) -> None:
-        if not (self._has_stepped or self._leftovers.has_skipped):
+        if not (self._steps.has_stepped or self._leftovers.has_skipped):
             self._failures.report("find a training step", LayerLensError(_NO_OPTIMIZER))
 
     def notice_update(self) -> None:
         """Ends the step if the loop has changed the weights by hand."""
         if self._step and not self._is_within and self._step.was_updated_by_hand:
-            self._end()
+            self._steps.end()
 
     def call(self, run: Run, module: Any, args: Any, kwargs: Any) -> Any:
         node = self._tree.node_of(module)
@@ -120,7 +103,7 @@ class LoopFollower(Follower):
             or not (self._is_own_thread or self._step is None)
         ):
             return run()
-        if not (self._has_stepped or self._step) and (why := why_unfollowed(module)):
+        if not (self._steps.has_stepped or self._step) and (why := why_unfollowed(module)):
             interception.remove(self)
             self._failures.report("follow this training", LayerLensError(why))
             return run()
@@ -128,13 +111,13 @@ class LoopFollower(Follower):
         if node is self._tree.root:
             self._tree.let_go()
         is_taped = torch.is_grad_enabled() or private.is_in_autograd_function()
-        is_entry = node is self._tree.root or node is self._entry
-        if is_taped and (node.module.training or self._trains_in_eval or not is_entry):
+        is_entry = node is self._tree.root or node is self._steps.entry
+        if is_taped and (node.module.training or self._steps.trains_in_eval or not is_entry):
             return self._train_on(run, module, node, args, kwargs)
         is_amid_step = self._step is not None and self._step.passes > self._step.unused_passes
         if self._is_own_thread and is_entry and not is_amid_step:
             self.validation.end()
-            if self._has_stepped and self.validation.is_due:
+            if self._steps.has_stepped and self.validation.is_due:
                 look = functools.partial(self._validate, run, module, node, args, kwargs)
                 return self.validation.look(look)
         return self._within(None, run)
@@ -201,7 +184,7 @@ class LoopFollower(Follower):
         """A step that the scaler skips calls no hook, unless the optimizer is fused."""
         if not scaler.is_enabled() or not self._claims(optimizer):
             return run()
-        step = self._step or self._begin(has_run=True)
+        step = self._steps.current(has_run=True)
         turns, self._scaling.scaler = len(step.stepped), scaler
         try:
             result = run()
@@ -244,8 +227,12 @@ class LoopFollower(Follower):
                 self._after_update(optimizer, was_skipped)
 
     @property
+    def _step(self) -> Step | None:
+        return self._steps.step
+
+    @property
     def _is_own_thread(self) -> bool:
-        return threading.get_ident() == self._thread
+        return threading.get_ident() == self._steps.thread
 
     @property
     def _is_line_search(self) -> bool:
@@ -297,12 +284,13 @@ class LoopFollower(Follower):
         if self._pending.skipped >= STUCK_AFTER:  # Else they wait for the next backward pass.
             self._leftovers.tell_of_skipped(self._step)
         if self._step and not self._step.phases and self._step.unused_passes >= MOST_IN_VAIN:
-            self._cancel()
-            self._may_log = not self._has_stepped and self._may_log
-        step = self._step or self._begin(has_run=False)
+            self._steps.cancel(keeps_logging=not self._steps.has_stepped)
+        step = self._steps.current(has_run=False)
         if not (step.phases or step.passes):
-            self._entry, step.is_in_eval = node, not node.module.training
-        kept = step.keep_pass(node, args, kwargs, self._has_stepped and self._trains_in_eval)
+            self._steps.entry, step.is_in_eval = node, not node.module.training
+        kept = step.keep_pass(
+            node, args, kwargs, self._steps.has_stepped and self._steps.trains_in_eval
+        )
         listener = step.listener
         if listener:
             run = functools.partial(listener.call, run, module, node, args, kwargs)
@@ -334,7 +322,7 @@ class LoopFollower(Follower):
             self.notice_update()
             was_validation = self.validation.listener is not None and self._step is None
             self.validation.drop() if was_validation else self.validation.end()
-            step = self._step or self._begin(has_run=True)
+            step = self._steps.current(has_run=True)
             step.is_in_eval |= was_validation
             run, listener = functools.partial(step.go_back, run, found, wanted), step.listener
         self._is_going_back = True
@@ -345,10 +333,9 @@ class LoopFollower(Follower):
         if found:
             self._leftovers.tell_of_skipped(step)
         if found and step.phases and step.phases[-1].optimizers:
-            self._end_if_complete(step)
+            self._steps.end_if_complete(step)
         elif found and step.dropped == MOST_IN_VAIN and not step.stepped:
-            self._cancel()
-            self._may_log = False
+            self._steps.cancel(keeps_logging=False)
             self._miss_optimizer()
         return result
 
@@ -358,7 +345,7 @@ class LoopFollower(Follower):
         return run()
 
     def _before_update(self, optimizer: Any) -> None:
-        step = self._step or self._begin(has_run=True)
+        step = self._steps.current(has_run=True)
         if not self._is_going_back:
             has_skipped = self._leftovers.tell_of_skipped(step, all_are_left=True)
             # As when Lightning's `training_step` gives None. Only one worker may see the NaN.
@@ -366,7 +353,7 @@ class LoopFollower(Follower):
                 step.stop_logging()
         if optimizer in step.stepped:
             self._optimizers.count_alone(optimizer)
-            step = self._split(step)
+            step = self._steps.split(step)
         step.before_update(optimizer, self._is_going_back)
         self._scaling.before_update(optimizer)
 
@@ -378,61 +365,7 @@ class LoopFollower(Follower):
             if not was_skipped:
                 self._optimizers.note_update(optimizer)
         if not self._is_going_back:
-            self._end_if_complete(step)
-
-    def _end_if_complete(self, step: Step) -> None:
-        if step.heard:
-            with step.own_work():
-                self._optimizers.unheld()  # It finds the optimizers that are yet to have a turn.
-        if self._optimizers.completes_a_round(step.stepped):
-            step.awaits_copying = self._optimizers.may_hold_copies
-            if not step.awaits_copying:
-                self._end()
-
-    def _split(self, step: Step) -> Step:
-        """Ends a round that waited in vain. What has run since belongs to the next."""
-        rest = step.take_rest()
-        self._end()
-        self._may_log = False
-        step = self._begin(has_run=True)
-        step.phases += rest
-        return step
-
-    def _begin(self, has_run: bool) -> Step:
-        self._thread, self._observer.has_run = threading.get_ident(), has_run
-        # A pass that counted as validation has gone unseen, unlike one in compiled code.
-        is_missed = has_run and self._entry is not None
-        self._session.begin_step(self._may_log and not is_missed)
-        self._step = self._observer.step
-        return self._step
-
-    def _cancel(self) -> None:
-        self._step = None
-        self._session.cancel_step(has_begun=False)
-
-    def _end(self) -> None:
-        assert self._step
-        step, self._step = self._step, None
-        self._pending.clear()
-        self._has_stepped, self._trains_in_eval = True, step.is_in_eval
-        if primary := self._optimizers.primary:
-            self._session.describe_start(optimizer=type(primary).__name__)
-        try:
-            self._session.end_step(None, max(len(step.stepped), 1) if self._counts_turns else 1)
-        finally:
-            self.prepare()
-
-    def prepare(self) -> None:
-        """Compiled code is entered before any event of its step."""
-        self._may_log = True
-        self._set_stance(self._eager and self._session.is_due)
-
-    def _set_stance(self, eager: bool) -> None:
-        if eager and self._stance is None:
-            self._stance = torch.compiler.set_stance("force_eager")
-        elif not eager and self._stance is not None:
-            stance, self._stance = self._stance, None
-            stance.__exit__(None, None, None)
+            self._steps.end_if_complete(step)
 
 
 def _is_idle_among_workers(optimizer: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from tb_layerlens.backends.torch.modules import interception
 from tb_layerlens.backends.torch.modules.following import LoopFollower
 from tb_layerlens.backends.torch.modules.observer import ModuleObserver
+from tb_layerlens.backends.torch.modules.stepping import Stepping
 from tb_layerlens.backends.torch.modules.tree import ModuleTree
 from tb_layerlens.capture.handle import Handle
 from tb_layerlens.capture.session import Session
@@ -43,9 +44,9 @@ class Lens(Handle):
         session = Session(observer.recorder, options, failures, tree.root.module, about=about)
         super().__init__(session, failures)
         self._process = os.getpid()
-        self._follower: LoopFollower = LoopFollower(
-            observer, session, failures, eager, counts_turns
-        )
+        self._steps = Stepping(observer, session, eager, counts_turns)
+        self._follower: LoopFollower = LoopFollower(observer, session, failures, self._steps)
+        self._steps.prepare()
         self._shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         interception.add(self._follower)
         _open.append(self)
@@ -69,7 +70,7 @@ class Lens(Handle):
 
     def _begin_epoch(self) -> None:
         self._session.begin_epoch()
-        self._follower.prepare()
+        self._steps.prepare()
 
     def _after_cell(self, result: Any) -> None:
         """A notebook's process lives on, and its tab should not wait for that to end."""
