@@ -18,6 +18,7 @@ from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.protocols import Counts, LossScale, Observer
 from tb_layerlens.capture.reporting import Reporter
 from tb_layerlens.capture.schedule import Schedule
+from tb_layerlens.capture.sparing import SparedSteps
 from tb_layerlens.capture.spikes import STEPS_AFTER, Spikes
 from tb_layerlens.failures import Failures
 from tb_layerlens.options import Options
@@ -96,7 +97,8 @@ class Training:
         self._in_a_row = 1
         self.is_in_a_loop = False
         self.has_met_nan = False
-        """Whether the first NaN is on record, from this training or one that it continues."""
+        """Whether a harmful NaN is on record, from this training or one that it continues."""
+        self.spared = SparedSteps()
         if earlier:
             with failures.guard(f"look into {options.location}"):
                 reasons = self._go_on_from(earlier, outset.conditions)
@@ -186,7 +188,8 @@ class Training:
             self._in_a_row = earlier._in_a_row + 1
             if self._in_a_row > _TRAININGS_BEFORE_A_LOOP and options == earlier._options:
                 self.log, self.is_in_a_loop = earlier.log, True
-        self.has_met_nan = earlier.has_met_nan and not any(differences.values())
+        if not any(differences.values()):
+            self.has_met_nan, self.spared = earlier.has_met_nan, earlier.spared
         return [reason for reason, differs in differences.items() if differs]
 
     def _start_densely(self, step: int, reasons: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""The watch for the first NaN or infinity, which replays recent steps to find its origin."""
+"""The watch for a NaN or an infinity, which replays recent steps to find its origin."""
 
 import math
 from collections import defaultdict
@@ -47,11 +47,33 @@ class NanWatch:
         self.recent = RecentSteps(recorder.observer.history, first_step)
         self._clean_at = first_step
         """The weights were finite before this step."""
+        self._lost_from = first_step
+        """The step after the last finite loss. The training has got over any NaN before it."""
         self._harmless = recorder.harmless
         self._added_steps = 0
         """How many earlier steps' gradients an update may include."""
         self._logged_in_a_row = range(0)
         self._queued: _Queued | None = None
+
+    def note_logged(self, step: int, observed: ObservedStep, record: StepRecord) -> None:
+        row = self._logged_in_a_row
+        self._logged_in_a_row = range(row.start if row.stop == step else step, step + 1)
+        if observed.outline and not observed.outline.unseen:
+            self._added_steps = max(observed.outline.accumulates - 1, 0)
+        if not self._harmless.has_seen_a_step:
+            self._excuse_infinite_weights(record)
+
+    def spares_weights(self, observed: ObservedStep) -> bool:
+        """Whether the loss is not finite, but the weights are, and no later update holds it."""
+        if observed.is_broken or self._added_steps or math.isfinite(sum(observed.losses)):
+            return False
+        return self._weights_are_finite()
+
+    def trace_spared(
+        self, first: int, stop: int, observed: ObservedStep, record: StepRecord | None
+    ) -> Discovery:
+        self._clean_at = first
+        return self._investigate(first, stop, observed, record)
 
     def after_steps(
         self,
@@ -60,20 +82,21 @@ class NanWatch:
         observed: ObservedStep,
         record: StepRecord | None,
         is_late: bool,
+        is_spared: bool,
     ) -> Discovery | None:
         """Call it once `recent` has the steps from `first` up to `stop`: one, if it is logged.
 
         `is_late` says that a further step has run, so that the weights are no longer theirs.
         """
         recent = self.recent
-        is_suspect = observed.is_broken or not math.isfinite(sum(observed.losses))
+        is_lost = not math.isfinite(sum(observed.losses))
+        is_suspect = observed.is_broken or (is_lost and not is_spared)
+        self._lost_from = self._lost_from if is_lost else stop
+        self._clean_at = stop if is_spared else self._clean_at
         if record:
-            self._note_logged(first, observed)
-            if not self._harmless.has_seen_a_step:
-                self._excuse_infinite_weights(record)
             is_suspect = is_suspect or self._spoils_sums(observed, record)
             is_suspect = is_suspect or any(k.kind == names.UPDATE for k in self._spoilt(record))
-            if not is_suspect:
+            if not (is_suspect or is_lost):
                 self._excuse(observed, record)
                 if self._recorder.options.layers is None:
                     self._clean_at = stop
@@ -127,12 +150,6 @@ class NanWatch:
 
     def _is_check_due(self, stop: int) -> bool:
         return stop - self.recent.first >= CHECK_EVERY or self.recent.history.is_full
-
-    def _note_logged(self, step: int, observed: ObservedStep) -> None:
-        row = self._logged_in_a_row
-        self._logged_in_a_row = range(row.start if row.stop == step else step, step + 1)
-        if observed.outline and not observed.outline.unseen:
-            self._added_steps = max(observed.outline.accumulates - 1, 0)
 
     def _spoils_sums(self, observed: ObservedStep, record: StepRecord) -> bool:
         """Whether a gradient that the optimizer only adds up will spoil a later update."""
@@ -202,7 +219,8 @@ class NanWatch:
                 step
                 for step, again in steps
                 if step == suspect
-                or not (math.isfinite(sum(again.losses)) and self._weights_are_finite())
+                or (step >= self._lost_from and not math.isfinite(sum(again.losses)))
+                or not self._weights_are_finite()
             )
             if (last := next(spoilt, None)) is None:
                 return None

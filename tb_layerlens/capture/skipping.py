@@ -6,13 +6,10 @@ from dataclasses import replace
 from tb_layerlens.capture.nan_watch import NanWatch
 from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.records import origin as stages
-from tb_layerlens.records.origin import Origin
+from tb_layerlens.records.origin import STUCK_AFTER, Origin
 
 Look = Callable[[], ObservedStep | None]
 """Gives a batch that no update followed, if it can still be seen."""
-
-STUCK_AFTER = 20
-"""So many skipped batches without an update mean that the loop does not get over them."""
 
 _STUCK = f"The loop then skipped at least {STUCK_AFTER} such batches, with no update in between."
 

@@ -1,5 +1,6 @@
 """The watch over every step of a training, which has NaNs traced and spikes logged."""
 
+import functools
 import math
 from collections import deque
 from contextlib import closing, suppress
@@ -11,6 +12,7 @@ from tb_layerlens.capture.observed import ObservedStep
 from tb_layerlens.capture.recent_steps import RecentSteps
 from tb_layerlens.capture.recorder import Recorder
 from tb_layerlens.capture.skipping import Look, SkippedBatches
+from tb_layerlens.capture.sparing import SparedSteps
 from tb_layerlens.capture.spikes import STEPS_AFTER, STEPS_BEFORE
 from tb_layerlens.failures import Backoff, Failures, cause_of
 from tb_layerlens.records import format
@@ -19,7 +21,7 @@ from tb_layerlens.records.step import Document, StepRecord
 
 
 class Watch:
-    """It ends with the first NaN. After a failure of its own it starts afresh, backing off."""
+    """It ends with the first NaN that does harm. After its own failure it starts afresh, later."""
 
     def __init__(self, recorder: Recorder, failures: Failures, is_on: bool) -> None:
         self._recorder, self._failures, self._is_on = recorder, failures, is_on
@@ -48,7 +50,7 @@ class Watch:
         record: StepRecord | None,
     ) -> Origin | None:
         """Takes the steps from `step` up to `stop`, once the training has followed them."""
-        if self._is_on and training.has_met_nan:
+        if self._is_on and (training.has_met_nan or training.spared.are_too_many):
             self._end()
         if not (self._is_on and self._backoff.allows(step)):
             return None
@@ -68,7 +70,7 @@ class Watch:
                 self._log_again(training, nans.recent, range(spike - STEPS_BEFORE, stop))
             elif spike is not None:
                 nans.keep_recent_steps()
-            found = nans.after_steps(step, stop, observed, record, is_late)
+            found = _nan_in(nans, training.spared, step, stop, observed, record, is_late)
             self._backoff.succeed()
             return self._write(training, found)
         except Exception as error:
@@ -123,8 +125,9 @@ class Watch:
     def _write(self, training: Training, found: Discovery | None) -> Origin | None:
         if not found:
             return None
-        self._end()
-        training.has_met_nan = True
+        if not found.origin.spared_weights:
+            self._end()
+            training.has_met_nan = True
         if found.record:
             training.log.add(found.record)
         return self._tell(training, format.ORIGIN, found.origin)
@@ -138,3 +141,23 @@ class Watch:
     def _end(self) -> None:
         self._nans, self._is_on = None, False
         self._history.give_up("the first NaN has been found")
+
+
+def _nan_in(
+    nans: NanWatch,
+    spared: SparedSteps,
+    step: int,
+    stop: int,
+    observed: ObservedStep,
+    record: StepRecord | None,
+    is_late: bool,
+) -> Discovery | None:
+    found = None
+    if record:
+        nans.note_logged(step, observed, record)
+    if is_spared := nans.spares_weights(observed):
+        found = spared.add(step, functools.partial(nans.trace_spared, step, stop, observed, record))
+    elif math.isfinite(sum(observed.losses)):
+        spared.note_finite_loss()
+    harm = nans.after_steps(step, stop, observed, record, is_late, is_spared)
+    return (spared.unrecovered or harm) if harm else found

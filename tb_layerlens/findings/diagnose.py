@@ -7,7 +7,7 @@ import numpy as np
 from tb_layerlens.findings import lost_loss
 from tb_layerlens.findings.causes import causes_first
 from tb_layerlens.findings.evidence import Evidence
-from tb_layerlens.findings.finding import NOTE, WARNING, Finding, Findings
+from tb_layerlens.findings.finding import ERROR, NOTE, WARNING, Finding, Findings
 from tb_layerlens.findings.learning import Learning
 from tb_layerlens.findings.obstacles import in_the_weights
 from tb_layerlens.findings.pytorch_words import in_pytorchs_words
@@ -117,18 +117,21 @@ def find(
     if not data.steps:
         return []
     with np.errstate(all="ignore"):  # NaN stands for "not logged", and compares as false.
-        breakdown = non_finite.examine(data)
+        breakdown = non_finite.examine(data, is_running)
         evidence = _evidence(data, limits, breakdown, is_running)
-        if not breakdown.did_harm and (late := lost_loss.after(data.steps[-1], evidence.curves)):
-            breakdown = non_finite.examine(data, late)
+        is_told = breakdown.did_harm or breakdown.survived
+        if not is_told and (late := lost_loss.after(data.steps[-1], evidence.curves)):
+            breakdown = non_finite.examine(data, is_running, late)
             evidence = _evidence(data, limits, breakdown, is_running)
         found = _with_breakdown(_of_layers(evidence) if breakdown.sound_steps else [], breakdown)
         learning = Learning(evidence)
         for rule in _OF_THE_WHOLE if breakdown.sound_steps else _OF_THE_FIRST_STEP:
             found = rule.review(evidence, learning, found)
     # It comes last, so that no rule takes it for the cause of what it sees.
-    if not breakdown.did_harm and (skipped := non_finite.skipped(data)):
-        found = beside(skipped, found)
+    if bad_batch := breakdown.survived or (
+        None if breakdown.did_harm else non_finite.skipped(data)
+    ):
+        found = [bad_batch, *found] if bad_batch.severity == ERROR else beside(bad_batch, found)
     found = [finding for finding in found if not _must_wait(evidence, finding)]
     return list(map(in_pytorchs_words, found)) if evidence.is_pytorch else found
 

@@ -36,12 +36,14 @@ class Scan:
     """The steps at which a NaN or infinity reached the loss or a weight."""
     skipped: list[int] = field(default_factory=list)
     """The steps that the loss scaler skipped."""
+    spared: list[int] = field(default_factory=list)
+    """The steps whose loss was not finite, if that alone is known to do no harm."""
     deliberate: set[Key] = field(default_factory=set)
     """The tensors that held infinities in a step that was otherwise sound, as masks do."""
     harmless_nan: tuple[int, Key] | None = None
 
 
-def scan(data: RunData) -> Scan:
+def scan(data: RunData, spares_weights: bool = False) -> Scan:
     """Reads every logged step that is not finite, a bounded number at a time."""
     found = Scan()
     names = {kind: listed for kind in LAYER_KINDS if (listed := data.names(kind))}
@@ -51,12 +53,14 @@ def scan(data: RunData) -> Scan:
         if found.harmed and steps[start:] == data.steps[start - len(steps) :]:
             found.harmed += steps[start:]  # The run never recovers, so the rest need not be read.
             break
-        _scan_steps(data, names, steps[start : start + size], found)
+        _scan_steps(data, names, steps[start : start + size], found, spares_weights)
     _count_endless_skipping(data, found)
     return found
 
 
-def _scan_steps(data: RunData, names: dict[str, list[str]], steps: list[int], found: Scan) -> None:
+def _scan_steps(
+    data: RunData, names: dict[str, list[str]], steps: list[int], found: Scan, spares_weights: bool
+) -> None:
     nan, inf = {}, {}
     skipped = np.zeros(len(steps), bool)
     for kind, listed in names.items():
@@ -65,11 +69,15 @@ def _scan_steps(data: RunData, names: dict[str, list[str]], steps: list[int], fo
         skipped |= flagged(table["flags"], Flag.STEP_SKIPPED)
     losses = _losses(data, steps)
     for at, step in enumerate(steps):
+        nans = [kind for kind in names if nan[kind][:, at].any()]
+        infs = [kind for kind in names if inf[kind][:, at].any()]
+        has_sound_weights = WEIGHT not in nans and UPDATE not in (*nans, *infs)
+        if spares_weights and losses[at] == math.inf and has_sound_weights:
+            found.spared.append(step)
+            continue
         if skipped[at]:
             found.skipped.append(step)
             continue
-        nans = [kind for kind in names if nan[kind][:, at].any()]
-        infs = [kind for kind in names if inf[kind][:, at].any()]
         harmed = losses[at] == math.inf or WEIGHT in nans
         harmed |= not {WEIGHT_GRADIENT, UPDATE}.isdisjoint([*nans, *infs])
         if not harmed and found.harmed:

@@ -17,6 +17,9 @@ UNKNOWN: Final = "unknown"
 STAGES: Final = (WEIGHTS, INPUT, FORWARD, LOSS, BACKWARD, UPDATE, UNKNOWN)
 """In the order in which a step goes through them."""
 
+STUCK_AFTER: Final = 20
+"""So many batches in a row that are not finite mean that a training does not get over them."""
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -45,6 +48,8 @@ class Origin:
     """Whether the ops between `layer` and the next weights may have made it just as well."""
     aftermath: str = ""
     """A sentence on what followed, if the loop skipped that batch."""
+    spared_weights: bool = False
+    """Whether it reached the loss but left all weights finite, so that the watch went on."""
 
     def sentence(self) -> str:
         return f"{self._whence()} {self.aftermath}".rstrip()
@@ -99,4 +104,5 @@ class Origin:
             None if data.get("worker") is None else int(data["worker"]),
             bool(data.get("may_be_after")),
             str(data.get("aftermath", "")),
+            bool(data.get("spared_weights")),
         )

@@ -93,7 +93,8 @@ def test_a_step_that_skips_its_backward_pass_at_a_nan(tmp_path, in_fit):
     with ll.watch(lambda x, y: train_step(model, x, y), tmp_path, model, every=10) as step:
         for x, y in zip(*(np.split(one, nans.STEPS) for one in nans.data()), strict=True):
             step(x, y)
-    assert (step.findings[0].rule, step.findings[0].last_step) == ("non_finite", nans.STEP)
+    (found,) = (one for one in step.findings if one.rule == "non_finite")
+    assert (found.severity, found.step, found.last_step) == ("warning", nans.STEP, None)
 
 
 def test_a_module_is_sent_to_attach(tmp_path):

@@ -87,6 +87,23 @@ def test_the_loss_of_every_step_tells_by_when_it_happened(log, logged, in_one_ex
     assert "the loss is not finite from step 16 on" in found.message
 
 
+def test_logs_that_have_only_the_first_nan_tell_when_the_loss_was_lost_for_good(log):
+    documents = loss_curve(range(30), lambda step: step == 5 or step >= 22)
+    documents[0] += told(Origin("forward", 5, 5, layer="b"))
+    found = diagnose(log([0, 10, 20], spoiled(lambda _: False, ()), documents=documents))[0]
+    assert (found.severity, found.step) == ("error", 5)
+    assert found.message.endswith("is not finite from step 22 on.")
+
+
+@pytest.mark.parametrize(("stage", "steps"), [("update", [5]), ("forward", [8, 5])])
+def test_a_nan_that_was_added_up_by_hand_is_to_blame_for_the_update(log, stage, steps):
+    origins = Origin("forward", 5, 5, layer="b", spared_weights=True), Origin(stage, 8, 8)
+    documents = {0: [*told(origins[0]), *told(origins[1])]}
+    found = diagnose(log([0, 10], spoiled(lambda step: step == 10, KEYS), documents=documents))
+    assert [one.step for one in found] == steps
+    assert found[0].severity == "error"
+
+
 @pytest.mark.parametrize(
     ("lost", "metrics", "rules"),
     [

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tb_layerlens as ll
+from tb_layerlens.capture import sparing
 from tb_layerlens.reading.run import data_of
 from tb_layerlens.records.origin import Origin
 from tests.pytorch.oracle import attach
@@ -172,20 +173,65 @@ def test_the_replay_changes_nothing_in_a_loop_that_skips_bad_batches(tmp_path):
     assert data_of(ll.read(tmp_path)).documents("origin") == []
 
 
-@pytest.mark.parametrize("breaks", [False, True])
-def test_a_nan_that_a_scaler_absorbs_does_not_hide_a_later_end(tmp_path, breaks):
+def with_a_scaler(folder, bad_steps, steps=60, **options):
     model, scaler = mlp(), torch.amp.GradScaler("cpu")
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    with attach(model, tmp_path, every=100) as lens:
-        for at, (x, y) in enumerate([*spoilt(math.nan), *batches(20)]):
-            if breaks and at == 22:
-                model[2].bias.data[0] = math.nan
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with attach(model, folder, **{"every": 100, **options}) as lens:
+        for at, (x, y) in enumerate(batches(steps)):
+            if at in bad_steps:
+                x[3, 0] = math.nan
             optimizer.zero_grad()
             scaler.scale(F.cross_entropy(model(x), y)).backward()
             scaler.step(optimizer)
             scaler.update()
-    assert lens.findings[0].step == AT
-    assert lens.findings[0].message.endswith("from step 22 on." if breaks else f"step {AT}.")
+            if lens.should_stop:
+                break
+    return [one for one in lens.findings if one.rule == "non_finite"], at + 1
+
+
+@pytest.mark.parametrize("bad_steps", [[AT], [0, 1, 2], [AT, 20, 57, 58, 59]], ids=str)
+def test_nans_that_a_scaler_absorbs_are_a_warning_and_stop_nothing(tmp_path, bad_steps):
+    (found,), steps = with_a_scaler(tmp_path, bad_steps, stop_on="error")
+    assert (found.severity, found.step, found.layer) == ("warning", bad_steps[0], "input")
+    more = f" and {len(bad_steps) - 1} more" * (len(bad_steps) > 1)
+    assert f"at that step{more}, but the weights stayed finite" in found.message
+    assert steps == 60
+
+
+@pytest.mark.parametrize("before", [[], [3]], ids=str)
+def test_a_scaler_that_skips_every_step_is_an_error_from_the_first_of_them(tmp_path, before):
+    found, steps = with_a_scaler(tmp_path, [*before, *range(AT, 60)], stop_on="error")
+    told = [(one.severity, one.step, one.layer) for one in found]
+    assert told == [("error", AT, "input"), *(("warning", at, "input") for at in before)]
+    assert steps == AT + 20
+
+
+def test_a_scaler_that_skips_most_steps_is_the_first_error(tmp_path):
+    with_a_scaler(tmp_path, [at for at in range(60) if at % 5])
+    found = ll.diagnose(tmp_path)[0]
+    assert (found.rule, found.severity, found.step) == ("non_finite", "error", 1)
+    assert "that step and 47 more" in found.message
+
+
+def test_a_training_that_ends_before_its_loss_comes_back_is_an_error(tmp_path):
+    (found,), _ = with_a_scaler(tmp_path, range(AT, 10), steps=10)
+    assert (found.severity, found.step) == ("error", AT)
+
+
+def test_once_the_watch_has_given_up_the_losses_still_tell_of_the_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(sparing, "_MOST_WATCHED", 2)
+    (error, warning), _ = with_a_scaler(tmp_path, [AT, 9, 11, *range(30, 60)])
+    assert (error.severity, error.step, error.layer) == ("error", 30, None)
+    assert "that step and 2 more" in warning.message
+
+
+def test_a_batch_of_ignored_labels_does_not_hide_the_nan_that_does_harm(tmp_path):
+    data = spoilt(math.nan)
+    data[3][1][:] = -100
+    error, warning, *_ = run(mlp(), tmp_path, data).findings
+    assert (error.severity, error.step, error.layer) == ("error", AT, "input")
+    assert (warning.severity, warning.step) == ("warning", 3)
+    assert "first appeared in the loss" in warning.message
 
 
 def test_a_spike_between_logged_steps_is_logged_at_its_step(tmp_path):

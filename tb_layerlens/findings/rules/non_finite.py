@@ -1,6 +1,7 @@
 """NaN and infinity: where the first that did harm came from."""
 
 import bisect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,7 +16,7 @@ from tb_layerlens.records import origin as stages
 from tb_layerlens.records.facts import LayerRole
 from tb_layerlens.records.format import BAD_BATCH, ORIGIN
 from tb_layerlens.records.names import WEIGHT_GRADIENT, Key, spoken
-from tb_layerlens.records.origin import Origin
+from tb_layerlens.records.origin import STUCK_AFTER, Origin
 
 RULE = "non_finite"
 CHECKS = "NaN and infinite values"
@@ -66,6 +67,8 @@ _ADVICE_FOR_FLOAT16 = (
     "Use mixed_bfloat16, or keep that layer in float32."
 )
 _NOT_SHOWN = "A skipped batch is no step, so the charts lack it."
+_MOST_ADDED_UP = 64
+"""Steps whose gradients go into one update."""
 _OVERFLOW = 1e15
 _FLOAT16_OVERFLOW, _GROWN = 1e3, 10
 
@@ -80,23 +83,34 @@ class Breakdown:
     by_overflow: bool = False
     """Values had grown huge before it, so a blow-up can be its cause."""
     is_in_data: bool = False
+    survived: Finding | None = None
+    """Of the losses that were not finite, if they spoilt no weight and the training went on."""
 
     @property
     def did_harm(self) -> bool:
         return bool(self.finding and self.finding.severity == ERROR)
 
 
-def examine(data: RunData, origin: Origin | None = None) -> Breakdown:
+def examine(data: RunData, is_running: bool, origin: Origin | None = None) -> Breakdown:
     """`origin` is one that the logged steps do not show."""
-    seen = scan(data)
-    origin = origin or _recorded_origin(data)
+    recorded = _origins(data, ORIGIN)
+    spared = _earliest([one for one in recorded if one.spared_weights])
+    seen = scan(data, spared is not None)
+    origin = origin or _earliest([one for one in recorded if not one.spared_weights])
     if seen.harmed and (origin is None or origin.stage == stages.UNKNOWN):
         logged = origin_in_logs(data, seen)
         origin = _sharper(origin, logged) if origin else lost_loss.narrowed(data, logged)
-    spoiled = {*seen.harmed, *seen.skipped}
+    spoiled = {*seen.harmed, *seen.skipped, *seen.spared}
     sound = [step for step in data.steps if step not in spoiled]
+    survived = None
+    if spared:
+        origin = origin or lost_loss.after_sparing(data, spared, is_running)
+        if origin and _led_to(spared, origin):
+            origin = spared
+        else:
+            survived = _survived(data, spared, origin)
     if origin is None:
-        return Breakdown(_harmless(data, seen), sound)
+        return Breakdown(None if spared else _harmless(data, seen), sound, survived=survived)
     lasting = not sound or sound[-1] <= origin.last_step
     if lasting:
         sound = sound[: bisect.bisect_left(sound, origin.first_step)]
@@ -108,13 +122,27 @@ def examine(data: RunData, origin: Origin | None = None) -> Breakdown:
     if overflowed:
         advice = "Values had grown until they overflowed. Lower the learning rate, clip gradients, "
         finding = replace(finding, advice=advice + "and check the scale of inputs and weights.")
-    return Breakdown(finding, sound, lasting, overflowed, origin.stage == stages.INPUT)
+    return Breakdown(finding, sound, lasting, overflowed, origin.stage == stages.INPUT, survived)
 
 
 def skipped(data: RunData) -> Finding | None:
     """Of the batches that the loop left out, and that did no further harm."""
     origins = _origins(data, BAD_BATCH)
     return _finding(data, origins[-1], WARNING) if origins else None
+
+
+def _survived(data: RunData, origin: Origin, harm: Origin | None) -> Finding:
+    count = lost_loss.steps_lost(data, origin, harm.first_step if harm else math.inf)
+    are_most = not harm and count >= max(STUCK_AFTER, (data.steps[-1] - origin.first_step) / 2)
+    finding = _finding(data, origin, ERROR if are_most else WARNING)
+    steps = "that step" if count == 1 else f"that step and {count - 1:,} more"
+    then = f"The loss was not finite at {steps}, but the weights stayed finite."
+    return replace(finding, message=f"{finding.message} {then}")
+
+
+def _led_to(spared: Origin, harm: Origin) -> bool:
+    """As when a step adds up gradients by hand, or another worker's shard takes the NaN."""
+    return harm.first_step <= spared.last_step + _MOST_ADDED_UP * (harm.stage == stages.UPDATE)
 
 
 def _finding(data: RunData, origin: Origin, severity: Severity) -> Finding:
@@ -168,8 +196,7 @@ def _origins(data: RunData, topic: str) -> list[Origin]:
     return origins
 
 
-def _recorded_origin(data: RunData) -> Origin | None:
-    origins = _origins(data, ORIGIN)
+def _earliest(origins: Sequence[Origin]) -> Origin | None:
     # One worker's NaN reaches the others within the step, through the gradients.
     order = {stage: at for at, stage in enumerate(stages.STAGES)}
     return min(origins, key=lambda one: (one.last_step, order.get(one.stage, 0)), default=None)

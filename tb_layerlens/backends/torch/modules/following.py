@@ -22,9 +22,9 @@ from tb_layerlens.backends.torch.modules.validation import Validation
 from tb_layerlens.backends.torch.ops import tensors_in
 from tb_layerlens.backends.torch.optimizers import parameters_of
 from tb_layerlens.capture.session import Session
-from tb_layerlens.capture.skipping import STUCK_AFTER
 from tb_layerlens.errors import LayerLensError
 from tb_layerlens.failures import Failures
+from tb_layerlens.records.origin import STUCK_AFTER
 
 _NO_OPTIMIZER = (
     "gradients were taken, but nothing has applied them. Call the optimizer's step(), or pass it "
