@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--attempt", type=int, metavar="N", help="in place of the newest attempt")
     parser.add_argument(
-        "--metrics", action="store_true", help="write the loss and metrics of each step instead"
+        "--metrics", action="store_true", help="write the loss, the metrics and validation instead"
     )
 
 
@@ -86,7 +86,7 @@ def _statistics(
 def _metrics(data: "RunData") -> list[tuple[int, str, float]]:
     rows = [
         (step, inert(name), value)
-        for name, (steps, values) in data.metrics().items()
+        for name, (steps, values) in data.curves.items()
         for step, value in zip(steps.tolist(), values.tolist(), strict=True)
     ]
     return sorted(rows, key=lambda row: row[0])

@@ -7,6 +7,7 @@ import pytest
 import tb_layerlens as ll
 from tb_layerlens.cli import main
 from tb_layerlens.commands import export as command
+from tb_layerlens.records.curves import pack_curves
 from tb_layerlens.records.step import StepRecord
 from tests.reading.forging import log_records, write_newer_format
 from tests.sample_runs import TENSORS, values, write_run
@@ -61,6 +62,13 @@ def test_metrics(tmp_path, export):
     log_records(tmp_path, [StepRecord(s, metrics={"loss": 1 / (s + 1), "=x": 2}) for s in (0, 3)])
     rows = [tuple(row.values())[1:] for row in export(tmp_path, "--metrics")]
     assert rows[2:] == [("3", "loss", "0.25"), ("3", "'=x", "2.0")]
+
+
+def test_metrics_include_validation_and_the_steps_between_logged_ones(tmp_path, export):
+    curves = pack_curves({"loss": ([0, 1], [2.0, 1.5]), "val_loss": ([1], [1.75])})
+    log_records(tmp_path, [StepRecord(0, metrics={"loss": 2}, documents=[curves])])
+    rows = [",".join(row.values()).partition(",")[2] for row in export(tmp_path, "--metrics")]
+    assert rows == ["0,loss,2.0", "1,loss,1.5", "1,val_loss,1.75"]
 
 
 def test_names_stay_text(tmp_path, export):
