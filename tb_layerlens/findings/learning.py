@@ -196,12 +196,14 @@ class Learning:
     def is_comparable(self) -> bool:
         """Whether the loss is the plain mean of its one term, as the guess's is."""
         term = self.term
-        if term is None or term.is_weighted or term.reduction == "sum" or self.targets_drift:
+        if term is None or term.is_weighted or self.targets_drift:
             return False
         if not len(self.loss.values) or self._first_term is None:
             return False
         # Factors and further terms are not recorded, but they show in the first step's loss.
         ratio = self.loss.values[0] / np.float64(_unlearned_loss(self._first_term))
+        if term.reduction == "sum":  # The loop may divide it by the count, as Transformers does.
+            return term.kind in CROSS_ENTROPIES and bool(_UNDIVIDED < ratio < 1 / _UNDIVIDED)
         is_scaled_down = ratio < _SCALED_DOWN and self._evidence.first_weights.have_new_part
         if self._is_one_of_several:  # A part of a batch often has its loss divided by their number.
             is_scaled_down = not ratio > _UNDIVIDED

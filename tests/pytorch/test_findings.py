@@ -15,6 +15,7 @@ from tb_layerlens.findings.pytorch_words import WORDS, reworded
 from tb_layerlens.reading.run import data_of
 from tb_layerlens.views.findings import findings
 from tests.docs.pages import REPOSITORY
+from tests.pytorch.small_models import batches, mlp, train
 
 ADVICE_OF = {
     "gradients_never_zeroed_with_sgd": "optimizer.zero_grad()",
@@ -114,3 +115,32 @@ def test_branches_that_lose_their_gradient_in_one_place_are_one_finding(tmp_path
     assert {one.layer for one in (found, *found.symptoms) if one.rule == rule} == {
         f"each/{at}" for at in range(3)
     }
+
+
+@pytest.mark.parametrize("then", ["lost", "restored", "another task"])
+def test_resuming_without_the_weights_is_told_from_a_new_task(tmp_path, then):
+    first, second, data = mlp(), mlp(), batches(150)
+    with ll.attach(first, tmp_path):
+        train(first, torch.optim.SGD(first.parameters(), 0.3), data)
+    if then != "lost":
+        second.load_state_dict(first.state_dict())
+    if then == "another task":
+        data = [(x, (y + 1) % 3) for x, y in data]
+    with ll.attach(second, tmp_path, initial_step=150) as lens:
+        train(second, torch.optim.SGD(second.parameters(), 0.3), data)
+    told = [(one.rule, one.step) for one in lens.findings if "was not" in one.advice]
+    assert told == [("loss_spike", 150)] * (then == "lost")
+
+
+@pytest.mark.parametrize("is_divided", [True, False])
+def test_a_summed_loss_is_held_against_a_guess_only_if_it_is_divided(tmp_path, is_divided):
+    def loss_of(outputs, targets):
+        summed = nn.functional.cross_entropy(outputs, targets, reduction="sum")
+        return summed / len(targets) if is_divided else summed
+
+    model, data = mlp(), [(x, y.roll(1)) for x, y in batches(60)]
+    with ll.attach(model, tmp_path) as lens:
+        train(model, torch.optim.Adam(model.parameters()), data, loss_of)
+    (found,) = lens.findings
+    assert found.rule == "no_progress"
+    assert ("same answer scores" in found.message) == is_divided

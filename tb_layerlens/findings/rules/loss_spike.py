@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tb_layerlens.findings import resuming
 from tb_layerlens.findings.arrays import largest, median
 from tb_layerlens.findings.evidence import Evidence
 from tb_layerlens.findings.finding import NOTE, WARNING, Finding, Severity, on_curve
@@ -55,6 +56,8 @@ class _Trigger(NamedTuple):
 
 
 def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> list[Finding]:
+    if (level := resuming.lost_level(evidence, learning)) is not None:
+        found = beside(_not_restored(learning, level), found)
     seen = list(_spikes(evidence, learning))
     longest = sorted(seen, key=lambda one: (one.length, one.peak - one.before))[-_MOST_EXAMINED:]
     judged = [(spike, _trigger(evidence, learning, spike)) for spike in reversed(longest)]
@@ -102,6 +105,18 @@ def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> 
             else as_symptom(finding, found, followers[0])
         )
     return beside(finding, found)
+
+
+def _not_restored(learning: Learning, level: float) -> Finding:
+    message = (
+        f"The loss leapt from {level:.3g} to {learning.first:.3g} when training resumed at step "
+        f"{learning.start:,}. The weights there are like those that the run began with."
+    )
+    advice = (
+        "The count of steps was restored, but the model was not. Load its weights before you "
+        "resume, and check that the names in the checkpoint match the model's."
+    )
+    return on_curve(learning.loss_name, RULE, WARNING, learning.start, message, advice)
 
 
 def _spikes(evidence: Evidence, learning: Learning) -> Iterator[Spike]:
