@@ -160,6 +160,18 @@ class Sliced:
         return values
 
 
+class Transposed:
+    """A tensor with its axes in another order, as `np.transpose` takes it."""
+
+    def __init__(self, tensor: Tensor, order: Sequence[int]) -> None:
+        self._tensor, self._order = tensor, order
+        self.shape, self.dtype = tuple(tensor.shape[axis] for axis in order), tensor.dtype
+
+    def __getitem__(self, region: Region) -> Array:
+        own = tuple(region[at] for at in np.argsort(self._order))
+        return np.transpose(self._tensor[own], self._order)
+
+
 def _within(inner: Region, outer: Region) -> Region:
     pairs = zip(inner, outer, strict=True)
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)

@@ -9,6 +9,7 @@ from tb_layerlens.errors import NotLoggedError
 from tb_layerlens.plugin.context import Context
 from tb_layerlens.plugin.routing import BadRequestError, Download, Params, Route
 from tb_layerlens.views.tensors import downloads, listing, tiles
+from tb_layerlens.views.tensors.axes import in_layout_of
 from tb_layerlens.views.tensors.sources import Checkpoints, Source, run_id, run_source
 
 _REFERENCE = "reference_"
@@ -132,7 +133,7 @@ class TensorRoutes:
         if f"{_REFERENCE}source" not in params:
             return after
         name = params.text(f"{_REFERENCE}tensor", after.name)
-        before = self._opened(params, _REFERENCE).entry(name)
+        before = in_layout_of(after, self._opened(params, _REFERENCE).entry(name))
         if before.shape != after.shape:
             raise BadRequestError(
                 f"{after.name!r} has the shape {after.shape} and its reference {before.shape}, "

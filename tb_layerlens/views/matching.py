@@ -6,6 +6,7 @@ from collections import defaultdict
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.records.names import BATCH_KINDS, Key
 from tb_layerlens.records.structure import Shape
+from tb_layerlens.views.counterparts import corrected
 
 # Keras numbers unnamed layers across the whole process: a second model starts at dense_3.
 _COUNTER = re.compile(r"_\d+(?=$|[/#:])")
@@ -22,7 +23,8 @@ def match(data: RunData, other: RunData) -> dict[Key, str]:
         for name, partner in _pair(own, theirs.get((per_example, stem), {})).items()
     }
     partners = {key: names.get((key.kind in BATCH_KINDS, key.name)) for key in data.series}
-    return {k: name for k, name in partners.items() if name and Key(name, k.kind) in other.series}
+    found = {k: name for k, name in partners.items() if name and Key(name, k.kind) in other.series}
+    return corrected(data, other, found)
 
 
 def _families(data: RunData) -> dict[tuple[bool, str], Shapes]:

@@ -96,6 +96,7 @@ export interface Findings {
 export interface Comparison {
   renamed: [own: string, other: string][];
   unmatched: [name: string, kind: Kind][];
+  not_compared: string[];
   only_here: string[];
   only_there: string[];
   matched_layers: number;
@@ -110,4 +111,8 @@ export interface Comparison {
     other: number;
     from_rounding: boolean;
   } | null;
+  /** If they part at an output: its function, and the layers just before it that have no partner. */
+  built: Record<"here" | "there", { function: string | null; after: string[] }> | null;
+  /** If they do not part: the first score of a validation that differs. */
+  validation: { name: string; step: number; own: number; other: number } | null;
 }

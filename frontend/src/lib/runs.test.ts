@@ -37,3 +37,11 @@ test("a NaN is never the best run, in either order", () => {
 test("a search finds a hyperparameter's value", () => {
   assert.equal(names(searchRows(rows, "optimizer=adam run1")), "run10");
 });
+
+test("a search finds a small number however it is written", () => {
+  const rates = [5e-5, 1e-3].map((rate) => ({ run: `${rate}`, summary: summary("", 1, { rate }) }));
+  for (const text of ["5e-5", "5e-05", "5e−5", "0.00005"]) {
+    assert.equal(names(searchRows(rates, `rate=${text}`)), "0.00005");
+  }
+  assert.equal(names(searchRows(rates, "rate=1e-3")), "0.001");
+});

@@ -129,13 +129,24 @@ export function bestIn(column: Column, summaries: readonly Summary[]): number | 
   return values.sort((a, b) => a - b).at(column.highFirst ? -1 : 0);
 }
 
+/** As a script holds it, as the table shows it, and as Python prints it. */
+function spellings(value: Hyperparameter): string[] {
+  const shown = valueInWords(value);
+  const typed = shown.replaceAll("−", "-");
+  const short = typeof value === "number" && value < 1 ? [value.toExponential()] : [];
+  const padded = [typed, ...short].map((text) => text.replace(/e-(\d)$/, "e-0$1"));
+  return [String(value), shown, typed, ...short, ...padded];
+}
+
 /** The search looks at the name, the worst finding, and each `hyperparameter=value`. */
 export function searchRows(rows: readonly Row[], search: string): Row[] {
   const matches = matcher(search);
   return rows.filter(({ run, summary }) => {
     const worst = summary?.worst;
     const finding = worst ? [worst.severity, worst.rule, ruleInWords(worst.rule), worst.layer] : [];
-    const settings = Object.entries(summary?.hyperparameters ?? {}).map((pair) => pair.join("="));
+    const settings = Object.entries(summary?.hyperparameters ?? {}).flatMap(([name, value]) =>
+      spellings(value).map((text) => `${name}=${text}`),
+    );
     return matches([run, ...finding, ...settings].join(" "));
   });
 }

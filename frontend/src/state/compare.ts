@@ -3,6 +3,7 @@ import { computed } from "@preact/signals";
 import { transport } from "../api/client";
 import { follow } from "../api/query";
 import type { Comparison, LoggedTensor } from "../api/types";
+import { shortener } from "../lib/names";
 import { followRun, openRun, revision, run } from "./run";
 import { chosen } from "./selection";
 
@@ -27,7 +28,12 @@ export const compareParams = computed(() => ({
   compare_attempt: otherParams.value?.attempt,
 }));
 
-const labelOf = (name: string, attempt: string | null) => {
+// Both stand in every legend.
+const LONGEST_NAME = 32;
+
+const labelOf = (whole: string, attempt: string | null) => {
+  const both = [run.value ?? "", otherRun.value ?? ""];
+  const name = otherRun.value ? shortener(both)(whole, LONGEST_NAME) : whole;
   if (attempt) return `${name}, attempt ${attempt}`;
   return otherRun.value === run.value ? `${name}, newest attempt` : name;
 };

@@ -116,7 +116,9 @@ function FindingList({ findings: all, checked }: Checked) {
   return (
     <div class="finding-list">
       <section ref={list} class="findings" aria-label="Findings" onScroll={count}>
-        {all.every(({ severity }) => severity === "note") && <AllClear checked={checked} />}
+        {all.every(({ severity }) => severity === "note") && (
+          <AllClear checked={checked} findings={all} />
+        )}
         {all.map((finding) => (
           <FindingCard key={finding.message} finding={finding} />
         ))}
@@ -132,8 +134,8 @@ function FindingList({ findings: all, checked }: Checked) {
   );
 }
 
-function AllClear({ checked }: { checked: Record<string, string> }) {
-  const rules = Object.entries(checked);
+function AllClear({ checked, findings: notes }: Checked) {
+  const rules = Object.entries(checked).filter(([rule]) => !notes.some((one) => one.rule === rule));
   return (
     <details class="notice good all-clear">
       <summary>

@@ -1,9 +1,12 @@
 """Names for a tensor's axes, by which the tab labels them and cuts it into pictures."""
 
 import re
+from dataclasses import replace
+from functools import lru_cache
 
 from tb_layerlens.checkpoints.entries import Checkpoint, Entry, layer_of
 from tb_layerlens.checkpoints.formats import pytorch
+from tb_layerlens.checkpoints.tensors import Transposed
 from tb_layerlens.reading.guesses import guess_weight
 from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.facts import INPUT_AXIS, OUTPUT_AXIS, SPATIAL_AXES
@@ -16,8 +19,8 @@ _EMBEDDING = re.compile(r"(emb[^.]*|wte|wpe)$", re.IGNORECASE)
 def axis_names(checkpoint: Checkpoint, entry: Entry) -> tuple[str, ...]:
     """One for each axis, empty where it is not known."""
     rank = len(entry.shape)
-    if isinstance(entry.tensor, SnapshotTensor) and (series := entry.tensor.series):
-        names = series.weight.axes if series.weight else _of_batch(series)
+    if logged := _logged(entry):
+        names = logged
     elif checkpoint.format == pytorch.FORMAT and (found := _PYTORCH_WEIGHT.search(entry.name)):
         bias = entry.name[: found.start()] + found[0].replace("weight", "bias")
         names = _of_pytorch(entry, _size_of(checkpoint, bias))
@@ -26,6 +29,22 @@ def axis_names(checkpoint: Checkpoint, entry: Entry) -> tuple[str, ...]:
         outputs = _size_of(checkpoint, bias) if rank == 4 else None
         names = guess_weight(entry.name, entry.shape, f"{entry.key} {entry.name}", outputs).axes
     return names if len(names) == rank else ("",) * rank
+
+
+@lru_cache(maxsize=64)
+def in_layout_of(own: Entry, reference: Entry) -> Entry:
+    """The reference with its axes in the order of `own`, if the logs name all of both."""
+    wanted, given = _logged(own), _logged(reference)
+    if wanted == given or not sorted(wanted) == sorted(given) == sorted({*given} - {""}):
+        return reference
+    return replace(reference, tensor=Transposed(reference.tensor, [*map(given.index, wanted)]))
+
+
+def _logged(entry: Entry) -> tuple[str, ...]:
+    if not (isinstance(entry.tensor, SnapshotTensor) and (series := entry.tensor.series)):
+        return ()
+    names = series.weight.axes if series.weight else _of_batch(series)
+    return names if len(names) == len(entry.shape) else ("",) * len(entry.shape)
 
 
 def _size_of(checkpoint: Checkpoint, name: str) -> int | None:

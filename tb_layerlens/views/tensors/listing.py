@@ -14,7 +14,7 @@ from tb_layerlens.records.measurement import Stats
 from tb_layerlens.records.names import Key, owner
 from tb_layerlens.records.snapshots import stored_name
 from tb_layerlens.views.matching import match
-from tb_layerlens.views.tensors.axes import axis_names
+from tb_layerlens.views.tensors.axes import axis_names, in_layout_of
 from tb_layerlens.views.tensors.sources import SNAPSHOT, Source, entry_name
 
 _BATCH_SECONDS = 0.25
@@ -100,6 +100,8 @@ def _changes(
 ) -> list[Change]:
     """Beside the weights, only what both sides hold: an export has no optimizer state to miss."""
     found, theirs = [], _under_our_names(reference.entries, dict(renamed))
+    own = {entry.name: entry for entry in checkpoint.entries}
+    theirs = [in_layout_of(own[e.name], e) if e.name in own else e for e in theirs]
     for role in ROLES:
         a, b = ([e for e in side if e.role == role] for side in (theirs, checkpoint.entries))
         if role != WEIGHT:

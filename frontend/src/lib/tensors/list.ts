@@ -122,7 +122,9 @@ export function tensorLines(items: Item[], order: Order): Line[] {
     const nested = (item: Item): Line => {
       return { type: "tensor", item, label: item.row.name.slice(layer.length + 1), nested: true };
     };
-    return [{ type: "layer", label: layer, size: totalSize(members) }, ...members.map(nested)];
+    const held = members.filter(({ change }) => change?.status !== "only_a");
+    const size = totalSize(held.length > 0 ? held : members);
+    return [{ type: "layer", label: layer, size }, ...members.map(nested)];
   });
 }
 

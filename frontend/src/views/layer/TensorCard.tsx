@@ -10,7 +10,7 @@ import { describeFlags } from "../../lib/flags";
 import { formatCount } from "../../lib/format";
 import type { Grid } from "../../lib/grid";
 import { KIND_LABELS, kindInWords, metricById } from "../../lib/metrics";
-import { otherLabel, ownLabel } from "../../state/compare";
+import { comparison, counterpart, otherLabel, ownLabel } from "../../state/compare";
 import { metric } from "../../state/health";
 import { palette } from "../../state/host";
 import { atStep, step } from "../../state/run";
@@ -40,7 +40,11 @@ export function TensorCard({ layer, tensor }: OfTensor & { layer: string }) {
   }
   return (
     <Card label={label} wanted={named && !pointedCard.value}>
-      <CardTitle title={KIND_LABELS[kind]} name={name} hasBoth>
+      <CardTitle
+        title={KIND_LABELS[kind]}
+        name={name}
+        hasBoth={!comparison.value.data || !!counterpart(tensor)}
+      >
         {transport.live && tensor.has_snapshot && (
           <button
             type="button"
