@@ -73,6 +73,18 @@ def test_a_probe_gives_whole_arrays_and_changes_nothing(training, has_y):
         np.testing.assert_allclose(ours, as_numpy(theirs), 1e-5, 1e-6)
 
 
+def test_a_regularizer_counts_in_a_probes_gradient():
+    def gradient(regularizer):
+        dense = layers.Dense(2, kernel_regularizer=regularizer, name="out")
+        model = fresh(lambda: keras.Sequential([keras.Input((4,)), dense]))
+        dense.kernel.assign(normal(4, 2))
+        model.compile("sgd", "mse")
+        return ll.probe(model, normal(5, 4), normal(5, 2)).weight_gradients["out/kernel"]
+
+    added = gradient(keras.regularizers.L2(0.5)) - gradient(None)
+    np.testing.assert_allclose(added, normal(4, 2), atol=1e-5)
+
+
 def test_a_probe_of_a_model_without_weights():
     x, y = keras.Input((1,)), keras.Input((1,))
     both = layers.Lambda(lambda p: p[0] + 2 * 5 * p[0] * p[1], name="f")([x, y])

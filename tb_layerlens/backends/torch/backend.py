@@ -76,7 +76,8 @@ def probe(
     def step(data: Any) -> None:
         anchor = torch.zeros((), requires_grad=True)  # So that there is always a gradient to take.
         listener: Any = hooks.listener()
-        total, own = dense_probe.target_of(model, x, y, training, target, (), DIALECT.types)
+        values = [(one, private.value_of(one)) for one in weights]  # A regularizer gets no other.
+        total, own = dense_probe.target_of(model, x, y, training, target, values, DIALECT.types)
         listener.go_back_from(total + anchor, weights)
         outputs.append(own)
 
