@@ -297,11 +297,11 @@ class NanWatch:
         return bad_inputs(given, batch, harmless, observed.batch_has_inputs)
 
     def _excuse_infinite_weights(self, record: StepRecord) -> None:
-        """One that is infinite from the start is a constant, such as a causal mask."""
+        """One that is infinite from the start is a causal mask, or a quantizer's first bound."""
         for series, stats in record.measurements.non_finite:
             if series.kind == names.WEIGHT and _non_finite(stats) == ["Inf"]:
                 update = Key(series.name, names.UPDATE)
-                self._harmless.tensors |= {(series.key, "Inf"), (update, "NaN")}
+                self._harmless.tensors |= {(series.key, "Inf"), (update, "NaN"), (update, "Inf")}
 
     def _excuse(self, observed: ObservedStep, record: StepRecord) -> None:
         for series, stats in record.measurements.non_finite:

@@ -261,13 +261,18 @@ class ObservedStep:
     """Set where the model's own outputs were seen to, though no loss term was."""
     has_all_layers: bool | None = None
     """Whether it holds every layer's output. None if that is so unless layers were selected."""
+    steps_to_turn: int = 0
+    """How many steps later an optimizer that sat this one out should have its turn."""
 
     @property
     def steps_to_update(self) -> int:
-        """How many steps later an optimizer that accumulates applies this one's gradients."""
+        """How many steps later an optimizer that accumulates applies this one's gradients.
+
+        Without one, it is `steps_to_turn`.
+        """
         period = self.outline.accumulates if self.outline else 0
         counts = self.counts_before.values() if period else ()
-        return next((period - 1 - count % period for count in counts), 0)
+        return next((period - 1 - count % period for count in counts), self.steps_to_turn)
 
     def read_numbers(self, to_numpy: Callable[[Any], Array]) -> None:
         """Fills in the fields that `unread` stands for."""

@@ -97,6 +97,8 @@ class OwnWeight(NamedTuple):
     """Whether what comes back as its gradient is its next value, as with float8's scales."""
     why_unread: Absence | None = None
     """Set if its tensor does not hold its values as plain numbers."""
+    is_there: Callable[[], bool] = lambda: True
+    """Whether the model still has it. Pruning moves a weight to another name."""
 
 
 class ModelTree(Protocol):

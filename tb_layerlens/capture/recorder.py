@@ -84,7 +84,9 @@ class Recorder:
 
     @property
     def readable_weights(self) -> list[NamedWeight]:
-        return [one for one in self.weights.values() if not one.own.why_unread]
+        return [
+            one for one in self.weights.values() if not one.own.why_unread and one.own.is_there()
+        ]
 
     @property
     def helpers(self) -> Executor:
@@ -179,4 +181,5 @@ class Recorder:
 
 
 def _course(named: NamedOutline) -> tuple[object, ...]:
-    return (*((call.name, call.index) for call in named.calls), len(named.outline.events))
+    calls = ((call.name, call.index) for call in named.calls)
+    return (*calls, len(named.outline.events), *(weight.name for weight in named.weights))

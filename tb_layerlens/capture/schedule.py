@@ -37,7 +37,7 @@ class Schedule:
         self._epoch_has_begun = True
 
     def note_logged(self, step: int, steps_to_update: int = 0) -> None:
-        """An optimizer that accumulates would else change the weights only out of sight."""
+        """An optimizer that accumulates, or skips turns, would else act only out of sight."""
         if self.every is None and step != self._update_due:
             self._update_due = step + steps_to_update if steps_to_update else None
         self.last_logged, self._epoch_has_begun = step, False

@@ -94,7 +94,9 @@ def in_the_loss(
     elif term.kind == kinds.BINARY_CROSSENTROPY:
         yield from _binary_labels(last, term)
     yield from _rows(last, term, zero_share)
-    if term.kind in CROSS_ENTROPIES:
+    if term.kind in (kinds.CTC, kinds.KL_OF_LOGS):
+        yield from _logs(last, term)
+    elif term.kind in CROSS_ENTROPIES:
         yield from _probabilities(last, term, looks_through)
     else:
         yield from _range(last, term)
@@ -273,6 +275,24 @@ def _probabilities(last: LastLayer, term: LossFacts, looks_through: bool) -> Ite
             Certainty.DOUBTFUL,
             f"{last.ends_in}, but its outputs do not add up to 1 over the classes.",
             "Take the softmax over the axis of the classes.",
+        )
+
+
+def _logs(last: LastLayer, term: LossFacts) -> Iterator[Misfit]:
+    """Keras' CTC takes logits, and PyTorch's losses of these kinds the logs of probabilities."""
+    predictions = term.predictions
+    if term.from_logits and last.function == SOFTMAX and predictions.min >= 0:
+        yield Misfit(
+            Certainty.HARMFUL,
+            f"{term.label} takes logits, but {last.ends_in}. They are squashed twice.",
+            f"Remove the activation of {_name(last)}.",
+        )
+    elif not term.from_logits and predictions.max > _ROUNDING:
+        yield Misfit(
+            Certainty.HARMFUL,
+            f"{term.label} takes the logs of probabilities, but the predictions run "
+            f"{extent(predictions)}.",
+            "Hand it the log_softmax of the model's logits, taken over the classes.",
         )
 
 

@@ -67,6 +67,8 @@ def _scan_steps(
         table = data.table(kind, ("nan", "inf", "flags"), listed, steps)
         nan[kind], inf[kind] = table["nan"] > 0, table["inf"] > 0
         skipped |= flagged(table["flags"], Flag.STEP_SKIPPED)
+    if UPDATE in names:  # It is no harm when a weight leaves infinity.
+        inf[UPDATE] &= ~(data.table(WEIGHT, ("inf",), names[UPDATE], steps)["inf"] > 0)
     losses = _losses(data, steps)
     for at, step in enumerate(steps):
         nans = [kind for kind in names if nan[kind][:, at].any()]

@@ -15,11 +15,16 @@ class Loop:
     """The weights that got a gradient, but that no optimizer holds."""
     in_eval: tuple[str, ...] = ()
     """The dropouts and batch normalisations of blocks that were trained in eval mode."""
+    idle: tuple[str, ...] = ()
+    """The weights that got a gradient, but whose optimizer has never stepped."""
+    strangers: tuple[str, ...] = ()
+    """Modules, as `Linear in encoder`, that got a gradient but are in no model or optimizer."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "Loop":
-        unheld, in_eval = (tuple(map(str, data[key])) for key in ("unheld", "in_eval"))
-        return Loop(bool(data["keeps_gradients"]), unheld, in_eval)
+        lists = ("unheld", "in_eval", "idle", "strangers")
+        named = (tuple(map(str, data.get(key, ()))) for key in lists)
+        return Loop(bool(data["keeps_gradients"]), *named)

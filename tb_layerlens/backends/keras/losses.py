@@ -21,6 +21,7 @@ _KINDS = {
     "squared_hinge": data.SQUARED_HINGE,
     "categorical_hinge": data.CATEGORICAL_HINGE,
     "kl_divergence": data.KL_DIVERGENCE,
+    "ctc": data.CTC,
     "poisson": data.POISSON,
     "cosine_similarity": data.COSINE,
 }
@@ -36,7 +37,7 @@ def settings_of(loss: Any, is_weighted: bool) -> LossSettings:
     return LossSettings(
         kind,
         name if type(loss).__name__ == "LossFunctionWrapper" else type(loss).__name__,
-        bool(options.get("from_logits")) if "crossentropy" in kind else None,
+        bool(options.get("from_logits")) if "crossentropy" in kind else (kind == data.CTC or None),
         float(smoothing) if isinstance(smoothing, int | float) else 0.0,
         "sum" if str(loss.reduction).lower() in ("sum", "none") else "mean",
         is_weighted,

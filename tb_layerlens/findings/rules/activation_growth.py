@@ -11,6 +11,8 @@ from tb_layerlens.findings.finding import NOTE, WARNING, Finding, shown_by
 from tb_layerlens.findings.learning import Learning
 from tb_layerlens.findings.ranking import as_cause, as_symptom, beside, faults
 from tb_layerlens.findings.wording import number, with_loss
+from tb_layerlens.records.catalog import Series
+from tb_layerlens.records.data import OTHER
 from tb_layerlens.records.names import ACTIVATION, spoken
 
 RULE = "activation_growth"
@@ -58,12 +60,17 @@ def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> 
         f"Add weight decay or a normalisation after {spoken(series.name)}, lower the learning "
         "rate, and check that the loss cannot be lowered without end by larger outputs."
     )
+    if may_follow := _may_follow_targets(evidence, learning, [outputs.series[x] for x in rows]):
+        advice = (
+            "If they rise to meet large targets, as a critic's do with the returns, scale those to "
+            "a size of about 1. If not, check that larger outputs cannot lower the loss forever."
+        )
     step = evidence.step(at)
     # Any model's outputs grow a little, so what came before they had grown far is the cause.
     is_far = outputs.rms[row] >= limit**0.5 * max(start[row], usual)
     soon = evidence.step(int(is_far.argmax())) + 1
     later = [one for one in faults(found) if one.step > soon]
-    is_harmful = is_near_overflow or bool(later) or _hurts_the_loss(evidence, learning)
+    is_harmful = is_near_overflow or bool(later) or _hurts_the_loss(evidence, learning, may_follow)
     finding = shown_by(
         series,
         "abs_max",
@@ -80,10 +87,24 @@ def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> 
     return as_cause(finding, found, later.__contains__) if is_harmful else beside(finding, found)
 
 
-def _hurts_the_loss(evidence: Evidence, learning: Learning) -> bool:
+def _may_follow_targets(evidence: Evidence, learning: Learning, growing: Sequence[Series]) -> bool:
+    """Whether only outputs grow whose targets are unknown, as a critic's does with the returns."""
+    model = evidence.model
+    known = {term.output for term in learning.facts.losses if term.kind != OTHER}
+    layers = [one for one in growing if one.layer not in model.holders]
+    return bool(model.traced and layers) and all(
+        one.name not in known
+        and model.trained.isdisjoint(model.layers_around(one.layer, forward=True))
+        for one in layers
+    )
+
+
+def _hurts_the_loss(evidence: Evidence, learning: Learning, may_follow_targets: bool) -> bool:
     if learning.targets_drift or learning.span < evidence.limits.patience:
         return False
     lowest = min(learning.level(at / 8, (at + 1) / 8) for at in range(8))
     relapsed = learning.final - lowest > _RELAPSE * abs(learning.first)
     runs_away = learning.final < -evidence.limits.growth_ratio * max(abs(learning.first), 1)
+    if may_follow_targets:
+        return runs_away
     return relapsed or runs_away or (learning.gain < _LEARNS_BADLY and not evidence.is_running)

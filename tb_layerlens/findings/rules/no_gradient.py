@@ -9,12 +9,13 @@ from tb_layerlens.errors import listing
 from tb_layerlens.findings.arrays import largest, where
 from tb_layerlens.findings.causes import Cause, Suspect
 from tb_layerlens.findings.evidence import Evidence
-from tb_layerlens.findings.finding import NOTE, WARNING, Finding, Severity, shown_by
+from tb_layerlens.findings.finding import ERROR, NOTE, WARNING, Finding, Severity, shown_by
 from tb_layerlens.findings.wording import since
 from tb_layerlens.records.facts import LayerRole
 from tb_layerlens.records.measurement import DISCONNECTED, NOT_REQUESTED, Array
 from tb_layerlens.records.names import (
     ACTIVATION_GRADIENT,
+    UPDATE,
     WEIGHT,
     WEIGHT_GRADIENT,
     Key,
@@ -33,8 +34,30 @@ _CUTS = "stop_gradient, argmax, rounding, a cast to integers or a trip through N
 
 
 def check(evidence: Evidence) -> Iterator[Suspect]:
+    if suspect := _no_backward_pass(evidence):
+        yield suspect
+        return
     yield from _absent(evidence)
     yield from _always_zero(evidence)
+
+
+def _no_backward_pass(evidence: Evidence) -> Suspect | None:
+    """In a PyTorch loop, whose optimizer steps on without a complaint."""
+    data = evidence.data
+    if not evidence.is_pytorch or evidence[WEIGHT_GRADIENT].series or evidence.span < _LAST_STEPS:
+        return None
+    lacking = [key.name for key, why in data.absences.items() if why.code == NOT_REQUESTED.code]
+    changes = evidence[UPDATE].aligned(evidence[UPDATE].rms, lacking)
+    if not (lacking and largest(largest(changes)) == 0):
+        return None
+    message = "The optimizer steps, but no backward pass reaches any weight, so none changes."
+    advice = (
+        "Call loss.backward() before optimizer.step(). If you do, the loss is cut off from the "
+        "model: look for torch.tensor(...), .item(), .detach(), argmax or a threshold on the way "
+        "to it, or for a copy of the model. Calling requires_grad_() on the loss only hides that."
+    )
+    finding = Finding(RULE, ERROR, None, evidence.step(0), message, advice)
+    return Suspect(finding, Cause.ZERO_GRADIENT, everywhere=True)
 
 
 def _absent(evidence: Evidence) -> Iterator[Suspect]:

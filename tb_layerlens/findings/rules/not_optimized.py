@@ -1,4 +1,4 @@
-"""Weights that get a gradient, but that no optimizer holds."""
+"""Weights that get a gradient, but that no optimizer updates."""
 
 from collections.abc import Sequence
 
@@ -14,9 +14,55 @@ CHECKS = "Weights that the optimizer does not hold"
 
 # Nothing zeroes their gradients, which so keep growing.
 _OF_THOSE_LAYERS = ("update_too_small", "exploding_gradient")
+_WHILE_RUNNING = 10
+"""Times `patience`. A critic may be trained alone at first."""
 
 
 def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> list[Finding]:
+    return _outside_the_model(evidence, _never_stepped(evidence, _unheld(evidence, found)))
+
+
+def _outside_the_model(evidence: Evidence, found: Sequence[Finding]) -> list[Finding]:
+    if not (steps := evidence.last_steps_with(lambda loop: bool(loop.strangers))):
+        return list(found)
+    names = listing(evidence.loops[steps[-1]].strangers, 6)
+    message = (
+        f"Modules are called that the model does not hold: {names}. They get gradients, but no "
+        "optimizer has their weights, and they are neither saved nor logged."
+    )
+    advice = (
+        "Make layers in __init__, and keep several in an nn.ModuleList or nn.ModuleDict, not in a "
+        "plain list or dict. If they should stay as they are, call requires_grad_(False) on them."
+    )
+    return beside(Finding(RULE, WARNING, None, steps[0], message, advice), found)
+
+
+def _never_stepped(evidence: Evidence, found: Sequence[Finding]) -> list[Finding]:
+    steps, updates = evidence.last_steps_with(lambda loop: bool(loop.idle)), evidence[UPDATE]
+    wait = evidence.limits.patience * (_WHILE_RUNNING if evidence.is_running else 1)
+    idle = set(evidence.loops[steps[-1]].idle) if steps and steps[-1] - steps[0] >= wait else set()
+    still = [
+        s for at, s in enumerate(updates.series) if s.name in idle and updates.rms[at, -1] == 0
+    ]
+    if not still:
+        return list(found)
+    message = (
+        f"The optimizer of {listing([series.name for series in still], 6)} never steps. They get "
+        f"gradients, but have not changed from step {steps[0]:,} on."
+    )
+    advice = (
+        "Call step() on each of your optimizers. If those weights should stay as they are, call "
+        "requires_grad_(False) on them."
+    )
+    layers = {series.layer for series in still}
+    others = {series.layer for series in evidence[WEIGHT_GRADIENT].series}
+    severity: Severity = NOTE if _is_a_trained_base(evidence, layers, others) else WARNING
+    finding = shown_by(still[0], "update_ratio", RULE, severity, steps[0], message, advice)
+    rest = [one for one in found if not (one.rule == "no_gradient" and one.layer in layers)]
+    return beside(finding, rest)
+
+
+def _unheld(evidence: Evidence, found: Sequence[Finding]) -> list[Finding]:
     steps, updates = evidence.last_steps_with(lambda loop: bool(loop.unheld)), evidence[UPDATE]
     unheld = set(evidence.loops[steps[-1]].unheld) if steps else set()
     # An optimizer may hold copies of them, or the loop may change them by hand.
@@ -52,5 +98,6 @@ def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> 
 def _is_a_trained_base(evidence: Evidence, layers: set[str], others: set[str]) -> bool:
     """As when only a new head is handed to the optimizer."""
     order = evidence.model.order
-    is_first = max(order.get(one, 0) for one in layers) < min(order.get(one, 0) for one in others)
+    rest = (order.get(one, 0) for one in others)
+    is_first = max(order.get(one, 0) for one in layers) < min(rest, default=0)
     return is_first and evidence.first_weights.have_trained_base

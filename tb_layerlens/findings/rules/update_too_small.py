@@ -12,7 +12,7 @@ from tb_layerlens.findings.learning import Learning
 from tb_layerlens.findings.obstacles import flaws
 from tb_layerlens.findings.ranking import as_cause, beside, faults
 from tb_layerlens.findings.wording import number, since, with_excuse, with_loss
-from tb_layerlens.records.measurement import Array
+from tb_layerlens.records.measurement import FROZEN, Array
 from tb_layerlens.records.names import UPDATE, WEIGHT, WEIGHT_GRADIENT
 
 RULE = "update_too_small"
@@ -35,6 +35,12 @@ _USUAL_RATE = 5e-3
 _COARSE = {"bfloat16": 2**-7, "float16": 2**-10}
 """The last digit of a value near 1."""
 _MOSTLY_LOST = 0.8
+_SHOWS_IN_FLOAT32 = 1e-6
+_IF_NOT_APPLIED = "Check that the step applies these gradients, and does not clip them to zero."
+_IF_ZEROED = (
+    "The gradients are gone by the time of the update. Call optimizer.zero_grad() before "
+    "backward() or after step(), never between them, and do not clip them to zero."
+)
 
 
 def check(evidence: Evidence) -> Iterator[Suspect]:
@@ -136,7 +142,9 @@ def _whole_model(evidence: Evidence, ratios: Array) -> Suspect | None:
     # A trained model may be tuned gently, or have converged and have hardly any gradient left.
     held_back = ratio < _IF_TRAINED_BEFORE * limit and rate < _TINY_RATE
     has_gradient = evidence.lately(largest(evidence.weight_gradients, axis=0)) != 0
-    if not has_gradient or not (evidence.first_weights.have_new_part or held_back):
+    whys = (why.code for key, why in evidence.data.absences.items() if key.kind == WEIGHT_GRADIENT)
+    is_frozen = not evidence[WEIGHT_GRADIENT].series and FROZEN.code in whys
+    if is_frozen or not has_gradient or not (evidence.first_weights.have_new_part or held_back):
         return None
     return Suspect(_finding(evidence, at), Cause.SMALL_UPDATE, everywhere=True)
 
@@ -158,6 +166,14 @@ def _finding(evidence: Evidence, at: int) -> Finding:
     advice = "Raise the learning rate" + (f" (it is {logged:.3g})" if logged >= 0 else "")
     advice += " until a step changes weights by about 0.001 of their size."
     advice += " Check its schedule, gradient clipping and the scale of the loss."
+    due = logged * evidence.lately(evidence.weight_gradients / evidence[WEIGHT].rms)
+    is_coarse = any(one.dtype in _COARSE for one in evidence[WEIGHT].series)
+    if largest(largest(ratios[:, at:])) == 0 and largest(due) > _SHOWS_IN_FLOAT32 and not is_coarse:
+        message = (
+            f"No kernel changes at all {since(evidence, at)}, though there are gradients and the "
+            f"learning rate is {logged:.3g}."
+        )
+        advice = _IF_ZEROED if evidence.is_pytorch else _IF_NOT_APPLIED
     message = with_loss(evidence, message, at)
     return shown_by(series, "update_ratio", RULE, WARNING, evidence.step(at), message, advice)
 

@@ -28,7 +28,7 @@ from tb_layerlens.records.origin import STUCK_AFTER
 
 _NO_OPTIMIZER = (
     "gradients were taken, but nothing has applied them. Call the optimizer's step(), or pass it "
-    "as optimizer= if it holds copies of the weights"
+    "as optimizer= if it holds only copies of the weights, or only the input"
 )
 _GRAPHED = (
     "its replays run no Python, so the steps in it are not logged. Leave the optimizer's step "
@@ -114,6 +114,7 @@ class LoopFollower(Follower):
         is_entry = node is self._tree.root or node is self._steps.entry
         if is_taped and (node.module.training or self._steps.trains_in_eval or not is_entry):
             return self._train_on(run, module, node, args, kwargs)
+        node.has_run_untaped |= not is_taped
         is_amid_step = self._step is not None and self._step.passes > self._step.unused_passes
         if self._is_own_thread and is_entry and not is_amid_step:
             self.validation.end()
@@ -265,6 +266,8 @@ class LoopFollower(Follower):
     ) -> Any:
         if listener and isinstance(module, private.Loss) and (not node or node.why_silent):
             return listener.call_loss(run, module)
+        if listener and not node:
+            listener.meet(module)
         return listener.call(run, module, node, args, kwargs) if listener and node else run()
 
     def _call_loss(self, run: Run, module: Any, args: Any) -> Any:

@@ -13,7 +13,12 @@ from tb_layerlens.records.step import Document
 
 
 def documents(
-    tree: ModuleTree, heard: ModuleListener, phases: Sequence[Phase], unheld: set[Weight]
+    tree: ModuleTree,
+    heard: ModuleListener,
+    phases: Sequence[Phase],
+    unheld: set[Weight],
+    idle: set[Weight],
+    strangers: Sequence[str],
 ) -> list[Document]:
     """None for a loop with nothing to remark on."""
     turns = ((one, optimizer) for one in phases for optimizer in one.optimizers or [None])
@@ -21,14 +26,26 @@ def documents(
     graded = {w for one in phases for w, kept in one.gradients.items() if kept is not None}
     called = {one.layer for one in heard.seen if isinstance(one, SeenCall)}
     asleep = [one for one in _in_eval(tree.root, graded) if heard.is_blind or one in called]
-    for node in tree.root.within() if unheld & graded else ():  # So that each weight has its name.
+    for node in (
+        tree.root.within() if unheld & graded or idle else ()
+    ):  # So that each weight has its name.
         tree.names.weights_of(tree.names.layer(node, node.parent) if node.parent else None)
     loop = Loop(
         any(check() for check in checks),
         tuple(tree.names.weight(w).name for w in tree.parameters.values() if w in unheld & graded),
         tuple(tree.names.layer(node, node.parent).name for node in asleep),
+        tuple(tree.names.weight(w).name for w in tree.parameters.values() if w in idle),
+        tuple(strangers),
     )
     return [] if loop == Loop() else [Document(format.LOOP, loop.to_json())]
+
+
+def run_aside(tree: ModuleTree, heard: ModuleListener) -> set[Weight]:
+    """The weights of parts that the loop runs only without gradients, such as a target network."""
+    parts = [one for one in tree.nodes.values() if one.has_run_untaped and one.parent]
+    called = {one.layer for one in heard.seen if isinstance(one, SeenCall)} if parts else set()
+    within = (node for one in parts if called.isdisjoint(one.within()) for node in one.within())
+    return {weight for node in within for weight in node.weights.values()}
 
 
 def _in_eval(node: Node, trained: set[Weight]) -> Iterator[Node]:

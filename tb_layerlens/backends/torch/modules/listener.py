@@ -66,6 +66,8 @@ class ModuleListener(FailsQuietly):
         self.seen: list[Sighting] = []
         self.unseen: dict[Node, Absence] = {}
         """The modules whose insides could not be seen."""
+        self.strangers: dict[str, list[Any]] = {}
+        """The parameters of modules that the model calls but does not hold, by a label."""
         self.has_all_flow = True
         """False if ops between the passes have gone unseen."""
         self.flow, self.keeper = Flow(), Keeper(reducer)
@@ -107,6 +109,7 @@ class ModuleListener(FailsQuietly):
     def let_go(self) -> None:
         """Of all tensors, once the outline has taken them or none is wanted."""
         self.terms.forget_pass()
+        self.strangers = {}
         for one in self.seen:
             drop_tensors(one)
 
@@ -143,6 +146,18 @@ class ModuleListener(FailsQuietly):
         with self.own_work():
             self._end(call, inputs, outputs)
         return outputs
+
+    def meet(self, stranger: Any) -> None:
+        """Takes note of a module that is no part of the model."""
+        if self._calls and not self._is_deaf:
+            with self.own_work():
+                known, caller = self._tree.parameters, self._calls[-1].layer
+                own = [one for one in stranger.parameters(recurse=False) if id(one) not in known]
+                is_root = caller is self._tree.root or isinstance(caller, str)
+                place = "its forward" if is_root else self._tree.names.layer(caller).name
+                label = f"{type(stranger).__name__} in {place}"
+                if own := [one for one in own if one.requires_grad and one.is_leaf]:
+                    self.strangers.setdefault(label, []).extend(own)
 
     def call_loss(self, run: Callable[[], Any], module: Any) -> Any:
         """One of PyTorch's loss modules is listened to even where nothing else is."""

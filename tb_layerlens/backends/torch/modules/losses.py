@@ -10,7 +10,7 @@ from torch.nn import functional
 from tb_layerlens.capture.observed import LossSettings
 from tb_layerlens.records import data
 
-# Each with whether it takes logits. A cross-entropy with None takes the logs of probabilities.
+# Each with whether it takes logits. A loss over classes with None takes log-probabilities.
 KINDS: dict[str, tuple[str, bool | None]] = {
     "cross_entropy": (data.SPARSE_CATEGORICAL_CROSSENTROPY, True),
     "nll_loss": (data.SPARSE_CATEGORICAL_CROSSENTROPY, None),
@@ -20,8 +20,10 @@ KINDS: dict[str, tuple[str, bool | None]] = {
     "l1_loss": (data.MAE, None),
     "huber_loss": (data.HUBER, None),
     "smooth_l1_loss": (data.HUBER, None),
+    "kl_div": (data.KL_OF_LOGS, None),
+    "ctc_loss": (data.CTC, None),
     **dict.fromkeys(
-        ("kl_div", "poisson_nll_loss", "gaussian_nll_loss", "soft_margin_loss"), (data.OTHER, None)
+        ("poisson_nll_loss", "gaussian_nll_loss", "soft_margin_loss"), (data.OTHER, None)
     ),
 }
 _signature = functools.cache(lambda name: inspect.signature(getattr(functional, name)))
@@ -40,14 +42,14 @@ def loss_call(name: str, label: str | None, args: Any, kwargs: Any) -> LossCall 
         given = _signature(name).bind(*args, **kwargs).arguments
     except TypeError:  # One of the ops of the same name that `torch` itself has.
         return None
-    predictions, targets = given["input"], given["target"]
+    predictions, targets = list(given.values())[:2]
     if not all(isinstance(one, torch.Tensor) for one in (predictions, targets)):
         return None
     kind, from_logits = KINDS[name]
     is_over_classes = kind == data.SPARSE_CATEGORICAL_CROSSENTROPY
     if is_over_classes and targets.is_floating_point():
         kind = data.CATEGORICAL_CROSSENTROPY
-    is_stretched = not is_over_classes and predictions.shape != targets.shape
+    is_stretched = not (is_over_classes or kind == data.CTC) and predictions.shape != targets.shape
     settings = LossSettings(
         kind,
         label or name,

@@ -85,6 +85,8 @@ class ModuleObserver:
     def end(self, result: object) -> ObservedStep:
         step, self.step = self.step, Step(self.setting)
         observed = self._observed(step)
+        observed.steps_to_turn = self.setting.optimizers.end_round(step.stepped)
+        self.setting.has_several_losses |= len(observed.losses) > 1
         step.let_go()
         return observed
 
@@ -144,10 +146,12 @@ class ModuleObserver:
     def _outline(self, step: Step, phases: Sequence[Phase], observed: ObservedStep) -> None:
         assert step.heard
         setting, optimizers = self.setting, self.setting.optimizers
-        unheld = optimizers.unheld()
+        unheld, aside = optimizers.unheld(), habits.run_aside(setting.tree, step.heard)
+        graded = {w for one in phases for w, kept in one.gradients.items() if kept is not None}
+        idle = graded & optimizers.never_updated(step.stepped)
         # A generator's loss leaves gradients on its critic too.
         for phase in () if step.is_suspect and not step.stepped else phases:
-            own = optimizers.held_by(phase.optimizers) | unheld
+            own = (optimizers.held_by(phase.optimizers) | unheld) - (aside - graded)
             phase.gradients = {w: kept for w, kept in phase.gradients.items() if w in own}
         for weight in setting.tree.parameters.values():
             weight.is_trained = any(weight in phase.gradients for phase in phases)
@@ -160,11 +164,20 @@ class ModuleObserver:
         outline = outliner.outline(step.clipping, unseen)
         observed.outline = outline if step.is_unplanned else self._reused(outline, step.heard)
         observed.tensors, observed.weights_before = outliner.tensors, step.weights_before
+        for (
+            buffer
+        ) in setting.tree.buffers:  # A quantizer's observer gets its size in the first pass.
+            before = getattr(step.weights_before.get(id(buffer)), "shape", None)
+            if before is not None and buffer.is_there and tuple(before) != buffer.shape:
+                del step.weights_before[id(buffer)]
         observed.is_unplanned = step.is_unplanned
         if step.is_replayed or step.heard.is_blind:
             observed.has_all_layers = step.is_replayed
         if not step.is_unplanned:  # Else it is seen too late, and the last logged step stands in.
-            self._habits = habits.documents(setting.tree, step.heard, phases, unheld)
+            strangers = optimizers.unheld_among(step.heard.strangers)
+            self._habits = habits.documents(
+                setting.tree, step.heard, phases, unheld, idle, strangers
+            )
         observed.documents = self._habits
         self.recorder.tell_of_fallback(step.fallback)
 

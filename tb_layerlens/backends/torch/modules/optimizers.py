@@ -3,7 +3,7 @@
 import functools
 import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,10 @@ class Optimizers:
         self._searched_for: set[Weight] = set()
         self._counts: dict[Any, int] | None = None
         self._are_missing: bool | None = None
+        self._rounds = 0
+        self._turns: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+        """The round of each one's last turn, and how many had passed since the turn before."""
+        self._strangers_held: dict[str, bool] = {}
 
     @property
     def primary(self) -> Any:
@@ -61,6 +65,29 @@ class Optimizers:
         """From now on each of its steps ends one, and the others join the step that is open."""
         self._awaited = [weakref.ref(optimizer)]
         self._known.sort(key=lambda one: one() is not optimizer)
+
+    def end_round(self, stepped: Sequence[Any]) -> int:
+        """In how many rounds one that had no turn in this one should have its next. Else 0."""
+        now = self._rounds = self._rounds + 1
+        for one in stepped:
+            self._turns[one] = now, now - self._turns.get(one, (now, 0))[0]
+        waits = (last + gap - now for last, gap in self._turns.values() if last < now)
+        return max([0, *waits])
+
+    def never_updated(self, stepped: Sequence[Any]) -> set[Weight]:
+        """The weights that only optimizers hold that have not had a turn yet."""
+        known = self.known()
+        idle = [one for one in known if one not in self._turns and one not in stepped]
+        others = [one for one in known if one not in idle]
+        return self.held_by(idle) - self.held_by(others) if idle else set()
+
+    def unheld_among(self, strangers: Mapping[str, Sequence[Any]]) -> list[str]:
+        """Of modules outside the model, by their parameters: those that get gradients in vain."""
+        graded = [name for name, own in strangers.items() if any(p.grad is not None for p in own)]
+        if new := [name for name in graded if name not in self._strangers_held]:
+            held = {id(p) for one in _all_optimizers() for p in parameters_of(one)}
+            self._strangers_held |= {n: any(id(p) in held for p in strangers[n]) for n in new}
+        return [name for name in graded if self.primary and not self._strangers_held[name]]
 
     def held_by(self, optimizers: Sequence[Any]) -> set[Weight]:
         ours = self._tree.parameters

@@ -29,6 +29,8 @@ class Phase:
     """Set where a scaler skips steps that overflow."""
     left_over: dict[int, list[Callable[[], float]]] = field(default_factory=dict)
     """By an optimizer's id, checks of whether its weights had gradients from before."""
+    earlier_gradients: set[object] = field(default_factory=set)
+    """The marks of those that lay on the weights when it began."""
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,8 @@ class Setting:
     left_out: set[int]
     """The ids of the weights that are not logged."""
     is_spike: Callable[[float], bool] = lambda _: False
+    has_several_losses: bool = False
+    """Then a step's first backward pass need not be of the loss whose spikes are followed."""
     pending: PendingPasses = field(default_factory=PendingPasses)
 
 
@@ -285,6 +287,8 @@ class Step(FailsQuietly):
         if not self.open_phase:
             self.phases.append(Phase())
             self._is_provisional = is_provisional
+            if self.heard and private.workers() == 1:
+                self.phases[-1].earlier_gradients = weight_gradients.marks(self._parameters())
             known = self.setting.optimizers.known() or [None]
             for one in known if self.heard and not is_provisional else ():
                 holds_own = one and self.setting.optimizers.held_by([one])
@@ -315,9 +319,8 @@ class Step(FailsQuietly):
         else:
             self.unread_sum = first
         self._spoilt = phase if self.is_suspect else None
-        if not self.heard and (
-            self.is_suspect or (len(self.phases) == 1 and setting.is_spike(loss))
-        ):
+        is_followed = len(self.phases) == 1 and not setting.has_several_losses
+        if not self.heard and (self.is_suspect or (is_followed and setting.is_spike(loss))):
             self._log_unplanned(phase, passes)
         if self.is_suspect and self.heard:
             sees_all = not self.heard.is_blind and setting.options.layers is None
@@ -360,7 +363,10 @@ class Step(FailsQuietly):
         if private.workers() > 1:  # During a pass, gathered weights stand in for their shards.
             tree.refresh()
         weights = [w for w in self._chosen(tree.parameters.values()) if w.tensor.requires_grad]
-        gradients: Mapping[Weight, Any] = {one: one.tensor.grad for one in weights}
+        gradients: Mapping[Weight, Any] = {
+            one: weight_gradients.unless_left_over(one.tensor.grad, phase.earlier_gradients)
+            for one in weights
+        }
         if wanted is not None:
             given = dict(zip(map(id, wanted), result, strict=True))
             gradients = {one: given[id(one.tensor)] for one in weights if id(one.tensor) in given}

@@ -75,6 +75,8 @@ class Node:
     is_only_function: bool = False
     why_silent: Absence | None = None
     """Set if its calls are none of a layer."""
+    has_run_untaped: bool = False
+    """Whether the loop has called it without gradients, as it does a teacher."""
 
     @property
     def module(self) -> Any:
@@ -180,7 +182,8 @@ class ModuleTree:
     def loose_weight(self, variable: Weight) -> OwnWeight:
         is_frozen = not (variable.is_state or variable.is_trained or variable.tensor.requires_grad)
         about = variable.is_state, is_frozen, variable.facts, self.is_sharded
-        return OwnWeight(variable.name, variable, *about, why_unread=variable.why_unread)
+        own = OwnWeight(variable.name, variable, *about, why_unread=variable.why_unread)
+        return own._replace(is_there=lambda: variable.is_there)
 
     def loops(self, layer: Node) -> bool:
         return False

@@ -45,6 +45,15 @@ def left_over(parameters: Iterable[Any]) -> list[Callable[[], float]]:
     return [send_for(_values(one).any()) for one in islice(_gradients(parameters), _WITNESSES)]
 
 
+def marks(parameters: Iterable[Any]) -> set[object]:
+    return set(map(_mark_of, _gradients(parameters)))
+
+
+def unless_left_over(gradient: Any, earlier: set[object]) -> Any:
+    """None for one that no pass has added to, such as a teacher's from its own training."""
+    return None if _mark_of(gradient) in earlier else gradient
+
+
 def sum_of_first(parameters: Iterable[Any]) -> Any:
     """A NaN made in the backward pass flows back to the first layer. None if none is small."""
     first = next((one for one in _gradients(parameters) if one.numel() <= _SMALL), None)
