@@ -40,6 +40,7 @@ _UNDIVIDED = 0.75
 _CONSTANT = 0.01
 _DRIFT = 2.0
 _BEGUN = 0.06
+_AS_A_GUESS = 0.03
 _BY_CHANCE = 0.02
 
 
@@ -193,6 +194,25 @@ class Learning:
         return any(v and key.endswith("regularizer") for c in configs for key, v in c.items())
 
     @cached_property
+    def first_excess(self) -> float:
+        """The first loss over what its one term should have come to.
+
+        Factors and further terms are not recorded, but they show in this.
+        """
+        if not len(self.loss.values) or self._first_term is None:
+            return math.nan
+        return float(self.loss.values[0] / np.float64(_unlearned_loss(self._first_term)))
+
+    @cached_property
+    def is_outweighed(self) -> bool:
+        """Whether a further term ruled at first, and then left just a constant guess's loss."""
+        if not self.term or self.term.is_weighted or self.term.reduction == "sum":
+            return False
+        gains = (self.guess.gain(self.level(at, at + 0.25)) for at in (0.5, 0.75))
+        is_level = all(abs(gain) < _AS_A_GUESS for gain in gains)
+        return self.first_excess > _EXTRA_TERMS and is_level and not self.spread > _BEGUN
+
+    @cached_property
     def is_comparable(self) -> bool:
         """Whether the loss is the plain mean of its one term, as the guess's is."""
         term = self.term
@@ -200,8 +220,7 @@ class Learning:
             return False
         if not len(self.loss.values) or self._first_term is None:
             return False
-        # Factors and further terms are not recorded, but they show in the first step's loss.
-        ratio = self.loss.values[0] / np.float64(_unlearned_loss(self._first_term))
+        ratio = self.first_excess
         if term.reduction == "sum":  # The loop may divide it by the count, as Transformers does.
             return term.kind in CROSS_ENTROPIES and bool(_UNDIVIDED < ratio < 1 / _UNDIVIDED)
         is_scaled_down = ratio < _SCALED_DOWN and self._evidence.first_weights.have_new_part

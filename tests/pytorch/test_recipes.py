@@ -157,3 +157,19 @@ def test_a_critic_that_rises_to_meet_its_returns_is_told_to_scale_them(tmp_path)
     (found,) = (one for one in lens.findings if one.rule == "activation_growth")
     assert (found.severity, found.layer) == ("note", "2")
     assert "scale those" in found.advice
+
+
+@pytest.mark.parametrize("factor", [0.3, 1e-4])
+def test_a_penalty_that_outweighs_the_task(tmp_path, factor):
+    def loss_of(outputs, targets):
+        penalty = sum(one.abs().sum() for one in (model[0].weight, model[2].weight))
+        return F.cross_entropy(outputs, targets) + factor * penalty
+
+    optimizer = torch.optim.Adam((model := mlp()).parameters(), 0.003)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.1)
+    with ll.attach(model, tmp_path, strict=True) as lens:
+        for count in (200, 300):
+            train(model, optimizer, batches(count, 64), loss_of)
+            schedule.step()
+    assert faults(lens) == [("warning", "no_progress")] * (factor == 0.3)
+    assert factor != 0.3 or "further term" in lens.findings[0].advice

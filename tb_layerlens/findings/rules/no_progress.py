@@ -34,10 +34,16 @@ _SLOW, _FAST = 1e-3, 0.02
 _LOPSIDED = 0.85
 _MOST_ADVICE = 3
 _ODDITIES = ("update_too_large", "dead_units", "saturation")
+_OF_AN_UNUSED_SIGNAL = ("dead_units", "signal_collapse", "vanishing_gradient", "no_gradient")
+_FIRST_STEPS = 3
 
 
 def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> list[Finding]:
-    if faults(found) or not _has_had_time(evidence, learning):
+    if not _has_had_time(evidence, learning):
+        return list(found)
+    if learning.is_outweighed and all(_may_follow_from_a_term(learning, f) for f in faults(found)):
+        return as_cause(_outweighed(learning), found, faults(found).__contains__)
+    if faults(found):
         return list(found)
     if (finding := _in_training(evidence, learning)) and finding.severity != NOTE:
         # What is only odd in a model that learns is the likeliest cause in one that does not.
@@ -48,6 +54,25 @@ def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> 
             return as_cause(without_excuse(cause), [finding, *others], lambda one: one is finding)
     finding = finding or _in_validation(evidence, learning)
     return beside(finding, found) if finding else list(found)
+
+
+def _may_follow_from_a_term(learning: Learning, other: Finding) -> bool:
+    return other.rule in _OF_AN_UNUSED_SIGNAL and other.step > learning.start + _FIRST_STEPS
+
+
+def _outweighed(learning: Learning) -> Finding:
+    message = (
+        f"The model is no better than a constant guess after {learning.span:,} steps: "
+        f"its loss went from {learning.first:.3g} to {learning.final:.3g}, and always giving the "
+        f"same answer scores {learning.guess.loss:.3g}. The first loss was "
+        f"{number(learning.first_excess)} times what the predictions explain, so a further term "
+        "seems to outweigh them."
+    )
+    advice = (
+        "Give the further term, such as a penalty or a VAE's KL divergence, a tenth or a hundredth "
+        "of its weight. A term that is summed outweighs one that is averaged."
+    )
+    return on_curve(learning.loss_name, RULE, WARNING, learning.start, message, advice)
 
 
 def _has_had_time(evidence: Evidence, learning: Learning) -> bool:
