@@ -65,9 +65,10 @@ class NanWatch:
 
     def spares_weights(self, observed: ObservedStep) -> bool:
         """Whether the loss is not finite, but the weights are, and no later update holds it."""
-        if observed.is_broken or self._added_steps or math.isfinite(sum(observed.losses)):
+        if observed.is_broken or math.isfinite(sum(observed.losses)):
             return False
-        return self._weights_are_finite()
+        is_added_up = self._added_steps and not self._recorder.observer.loss_scale()
+        return not is_added_up and self._weights_are_finite()
 
     def trace_spared(
         self, first: int, stop: int, observed: ObservedStep, record: StepRecord | None

@@ -226,7 +226,14 @@ class Learning:
         is_scaled_down = ratio < _SCALED_DOWN and self._evidence.first_weights.have_new_part
         if self._is_one_of_several:  # A part of a batch often has its loss divided by their number.
             is_scaled_down = not ratio > _UNDIVIDED
-        return not (ratio > _EXTRA_TERMS or is_scaled_down)
+        is_added_up = self._micro_batches == 2 and ratio > 2 * _UNDIVIDED
+        return not (ratio > _EXTRA_TERMS or is_scaled_down or is_added_up)
+
+    @property
+    def _micro_batches(self) -> float:
+        """The term tells of one, and the logged targets of all."""
+        size = math.prod(one or 1 for one in self.term.targets.shape) if self.term else 1
+        return float(median(self.of_targets("count"))) / size
 
     @cached_property
     def targets_drift(self) -> bool:

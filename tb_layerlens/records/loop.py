@@ -18,7 +18,7 @@ class Loop:
     idle: tuple[str, ...] = ()
     """The weights that got a gradient, but whose optimizer has never stepped."""
     strangers: tuple[str, ...] = ()
-    """Modules, as `Linear in encoder`, that got a gradient but are in no model or optimizer."""
+    """Labels of modules that got a gradient but are in no model or optimizer."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,6 +1,6 @@
 """How two runs relate: which tensors they share, and where they part."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -8,14 +8,17 @@ import numpy as np
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.curves import VALIDATION_PREFIX
-from tb_layerlens.records.facts import WeightRole
+from tb_layerlens.records.facts import LayerRole, WeightRole
 from tb_layerlens.records.names import ACTIVATION, DATA_KINDS, Key
-from tb_layerlens.views.counterparts import Model, is_port
+from tb_layerlens.views.alignment import Model
+from tb_layerlens.views.counterparts import is_port
 from tb_layerlens.views.matching import match
-from tb_layerlens.views.parting import Parting, find_parting
+from tb_layerlens.views.parting import find_parting
 
 _SAME_SCORE = 0.01
 """Of its size. A port's moving variances differ a little, and its validation with them."""
+_LAYERS_EVERYWHERE = (LayerRole.ACTIVATION, LayerRole.NORMALIZATION, LayerRole.BATCH_NORMALIZATION)
+"""A port may do the work of others, such as adding and pooling, with plain ops."""
 
 
 def compare_runs(data: RunData, other: RunData) -> dict[str, Any]:
@@ -25,9 +28,15 @@ def compare_runs(data: RunData, other: RunData) -> dict[str, Any]:
     theirs = {other.series[Key(name, key.kind)].layer for key, name in partners.items()}
     unmatched = [key for key in data.series if key not in partners]
     # PyTorch keeps the unbiased variance of a batch, and Keras the plain one.
-    left_out = WeightRole.MOVING_VARIANCE if is_port(data, other) else None
+    left_out = WeightRole.MOVING_VARIANCE if (in_port := is_port(data, other)) else None
     judged = {k: name for k, name in partners.items() if not _has_role(data.series[k], left_out)}
     parting = find_parting(data, other, judged, common)
+    built = None
+    if parting and parting.kind == ACTIVATION:
+        built = {
+            "here": _leading_to(data, parting.name, own, in_port),
+            "there": _leading_to(other, partners[Key(parting.name, ACTIVATION)], theirs, in_port),
+        }
     return {
         "renamed": list(
             {key.name: name for key, name in partners.items() if name != key.name}.items()
@@ -39,7 +48,7 @@ def compare_runs(data: RunData, other: RunData) -> dict[str, Any]:
         "matched_layers": len({data.series[k].layer for k in partners if k.kind not in DATA_KINDS}),
         "common_steps": len(common),
         "parting": parting,
-        "built": parting and _how_built(data, other, partners, parting),
+        "built": built,
         "validation": None if parting else _first_other_score(data, other),
     }
 
@@ -53,30 +62,17 @@ def _layers_without(data: RunData, matched: set[str]) -> list[str]:
     return [layer for layer in layers if layer not in matched]
 
 
-def _how_built(
-    data: RunData, other: RunData, partners: Mapping[Key, str], parting: Parting
-) -> dict[str, Any] | None:
-    """At an output where they part: each run's function, and the layers before it of its own."""
-    if parting.kind != ACTIVATION:
-        return None
-    outputs = {key.name: name for key, name in partners.items() if key.kind == ACTIVATION}
-    return {
-        "here": _leading_to(data.derived(Model), parting.name, outputs),
-        "there": _leading_to(other.derived(Model), outputs[parting.name], {*outputs.values()}),
-    }
-
-
-def _leading_to(model: Model, output: str, paired: Container[str]) -> dict[str, Any]:
+def _leading_to(
+    data: RunData, output: str, paired: Container[str], in_port: bool
+) -> dict[str, Any]:
+    """An output's function, and the layers just before it that only this run has."""
+    model = data.derived(Model)
     call = model.call_of.get(output)
-    before = (name for name, users in model.users.items() if call in users)
+    before = (model.calls[name].layer for name, users in model.users.items() if call in users)
+    telling = (one for one in before if not in_port or one.role in _LAYERS_EVERYWHERE)
     return {
         "function": model.calls[call].layer.function if call else None,
-        "after": [
-            name
-            for name in before
-            if not any(one in paired for one in model.calls[name].outputs)
-            if model.calls[name].layer.name not in model.weights
-        ],
+        "after": [one.name for one in telling if one.name not in paired],
     }
 
 

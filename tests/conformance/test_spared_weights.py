@@ -40,9 +40,11 @@ def test_a_later_nan_that_does_harm_is_traced_too(tmp_path, monkeypatch, way):
     assert found == [("error", 30, None, "trap"), ("warning", 5, None, None)]
 
 
-def test_a_loss_scaler_lives_through_single_ones_but_not_through_a_row(tmp_path):
+@pytest.mark.parametrize("added_up", [None, 4])
+def test_a_loss_scaler_lives_through_single_ones_but_not_through_a_row(tmp_path, added_up):
     def scaled():
-        return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01), 2.0**10)
+        inner = keras.optimizers.SGD(0.01, gradient_accumulation_steps=added_up)
+        return keras.optimizers.LossScaleOptimizer(inner, 2.0**10)
 
     found = told(tmp_path, missing=[5], trapped_at=range(17, STEPS), optimizer=scaled)
     assert found == [("error", 17, None, "trap"), ("warning", 5, None, None)]

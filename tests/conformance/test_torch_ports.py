@@ -99,6 +99,46 @@ def test_a_missing_layer_shifts_no_other_and_is_named(tmp_path):
     assert [found["built"][side]["after"] for side in ("here", "there")] == [["1"], []]
 
 
+def trained(folder, model):
+    with ll.attach(model, folder, strict=True):
+        nn.functional.cross_entropy(model(torch.tensor(X)), torch.tensor(Y)).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    return data_of(ll.read(folder))
+
+
+def test_a_wider_sequential_with_one_more_layer(tmp_path):
+    def stack(width, *more):
+        hidden = nn.Linear(6, width), nn.ReLU(), *more, nn.Linear(width, width), nn.Tanh()
+        return nn.Sequential(*hidden, nn.Linear(width, 3))
+
+    found = compare_runs(
+        trained(tmp_path / "a", stack(4)), trained(tmp_path / "b", stack(5, nn.Dropout()))
+    )
+    assert (found["only_here"], found["only_there"], found["unmatched"]) == ([], ["2"], [])
+    assert dict(found["renamed"])["4/weight"] == "5/weight"
+
+
+def test_branches_of_one_size_that_a_port_runs_in_another_order(tmp_path):
+    x, kernels = keras.Input((6,)), {"left": normal(6, 3), "right": normal(6, 3, seed=1)}
+    dense = {name: layers.Dense(3, use_bias=False, name=name) for name in kernels}
+    model = keras.Model(x, layers.Add()([one(x) for one in dense.values()]))
+    model.set_weights(list(kernels.values()))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(0.1), loss)
+    model.fit(X, Y, 64, shuffle=False, verbose=0, callbacks=[ll.LayerLens(tmp_path / "keras")])
+
+    class Port(nn.ModuleList):
+        def forward(self, x):
+            return self[1](x) + self[0](x)
+
+    ported = Port(nn.Linear(6, 3, bias=False) for _ in kernels)
+    for linear, kernel in zip(ported, kernels.values(), strict=True):
+        linear.weight.data = torch.tensor(kernel.T)
+    found = compare_runs(data_of(ll.read(tmp_path / "keras")), trained(tmp_path / "port", ported))
+    assert found["parting"] is None
+    assert {"left": "0", "right": "1"}.items() <= dict(found["renamed"]).items()
+
+
 def test_runs_that_differ_only_in_validation_say_so(tmp_path):
     right, wrong = port(tmp_path / "right"), port(tmp_path / "wrong", in_eval=False)
     found = compare_runs(right, wrong)

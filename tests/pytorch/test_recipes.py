@@ -50,6 +50,47 @@ def test_an_optimizer_that_never_steps(tmp_path, forgets):
     assert told == [("warning", "not_optimized", "0")] * forgets
 
 
+def test_an_optimizer_that_joins_later_and_steps_last(tmp_path):
+    model = mlp()
+    head, body = adam(model[2]), adam(model[0])
+    with ll.attach(model, tmp_path, strict=True, stop_on="warning") as lens:
+        for at, (x, y) in enumerate(batches(121)):
+            before = model[0].weight.detach().clone()
+            model.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            head.step()
+            if at >= 75:
+                body.step()
+    update = ll.read(tmp_path).stats("0/weight", "update", 120)
+    assert update.norm == pytest.approx((model[0].weight - before).norm().item(), rel=1e-5)
+    assert (faults(lens), lens.should_stop) == ([], False)
+
+
+def test_two_models_that_are_each_zeroed_before_their_own_backward_pass(tmp_path):
+    models = nn.ModuleDict({"a": mlp(), "b": mlp()})
+    optimizers = list(map(adam, models.values()))
+    with ll.attach(models, tmp_path, strict=True, every=1) as lens:
+        for x, y in batches(40):
+            for model, optimizer in zip(models.values(), optimizers, strict=True):
+                optimizer.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    assert len(ll.read(tmp_path).table("weight_gradient")["step"]) == 40 * 8
+    assert faults(lens) == []
+
+
+def test_a_part_that_an_optimizer_holds_but_that_runs_without_gradients(tmp_path):
+    model = mlp()
+    optimizer = adam(model)
+    with ll.attach(model, tmp_path, strict=True) as lens:
+        for x, y in batches(20):
+            with torch.no_grad():
+                features = model[0](x)
+            train(model[2], optimizer, [(features, y)])
+    assert faults(lens) == [("warning", "no_gradient")]
+
+
 @pytest.mark.parametrize("way", ["plain list", "frozen", "optimized"])
 def test_layers_that_the_model_does_not_hold(tmp_path, way):
     hidden = nn.Linear(6, 6).requires_grad_(way != "frozen")

@@ -105,7 +105,7 @@ def examine(data: RunData, is_running: bool, origin: Origin | None = None) -> Br
     survived = None
     if spared:
         origin = origin or lost_loss.after_sparing(data, spared, is_running)
-        if origin and _led_to(spared, origin):
+        if origin and _led_to(data, spared, origin):
             origin = spared
         else:
             survived = _survived(data, spared, origin)
@@ -140,9 +140,11 @@ def _survived(data: RunData, origin: Origin, harm: Origin | None) -> Finding:
     return replace(finding, message=f"{finding.message} {then}")
 
 
-def _led_to(spared: Origin, harm: Origin) -> bool:
+def _led_to(data: RunData, spared: Origin, harm: Origin) -> bool:
     """As when a step adds up gradients by hand, or another worker's shard takes the NaN."""
-    return harm.first_step <= spared.last_step + _MOST_ADDED_UP * (harm.stage == stages.UPDATE)
+    # A PyTorch loop's step holds all the gradients of its update.
+    may_add_up = harm.stage == stages.UPDATE and data.structure.framework != "torch"
+    return harm.first_step <= spared.last_step + _MOST_ADDED_UP * may_add_up
 
 
 def _finding(data: RunData, origin: Origin, severity: Severity) -> Finding:

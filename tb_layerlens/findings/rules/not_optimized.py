@@ -14,8 +14,6 @@ CHECKS = "Weights that the optimizer does not hold"
 
 # Nothing zeroes their gradients, which so keep growing.
 _OF_THOSE_LAYERS = ("update_too_small", "exploding_gradient")
-_WHILE_RUNNING = 10
-"""Times `patience`. A critic may be trained alone at first."""
 
 
 def review(evidence: Evidence, learning: Learning, found: Sequence[Finding]) -> list[Finding]:
@@ -27,7 +25,7 @@ def _outside_the_model(evidence: Evidence, found: Sequence[Finding]) -> list[Fin
         return list(found)
     names = listing(evidence.loops[steps[-1]].strangers, 6)
     message = (
-        f"Modules are called that the model does not hold: {names}. They get gradients, but no "
+        f"The model does not hold these modules: {names}. They get gradients, but no "
         "optimizer has their weights, and they are neither saved nor logged."
     )
     advice = (
@@ -39,8 +37,10 @@ def _outside_the_model(evidence: Evidence, found: Sequence[Finding]) -> list[Fin
 
 def _never_stepped(evidence: Evidence, found: Sequence[Finding]) -> list[Finding]:
     steps, updates = evidence.last_steps_with(lambda loop: bool(loop.idle)), evidence[UPDATE]
-    wait = evidence.limits.patience * (_WHILE_RUNNING if evidence.is_running else 1)
-    idle = set(evidence.loops[steps[-1]].idle) if steps and steps[-1] - steps[0] >= wait else set()
+    # While training runs, its first turn may be yet to come, as a late discriminator's is.
+    if evidence.is_running or not steps or steps[-1] - steps[0] < evidence.limits.patience:
+        return list(found)
+    idle = set(evidence.loops[steps[-1]].idle)
     still = [
         s for at, s in enumerate(updates.series) if s.name in idle and updates.rms[at, -1] == 0
     ]

@@ -166,7 +166,8 @@ def _finding(evidence: Evidence, at: int) -> Finding:
     advice = "Raise the learning rate" + (f" (it is {logged:.3g})" if logged >= 0 else "")
     advice += " until a step changes weights by about 0.001 of their size."
     advice += " Check its schedule, gradient clipping and the scale of the loss."
-    due = logged * evidence.lately(evidence.weight_gradients / evidence[WEIGHT].rms)
+    # Adam's step is about the rate, and that of SGD the rate times the gradient.
+    due = logged * evidence.lately(np.minimum(evidence.weight_gradients, 1) / evidence[WEIGHT].rms)
     is_coarse = any(one.dtype in _COARSE for one in evidence[WEIGHT].series)
     if largest(largest(ratios[:, at:])) == 0 and largest(due) > _SHOWS_IN_FLOAT32 and not is_coarse:
         message = (

@@ -183,7 +183,8 @@ class LoopFollower(Follower):
 
     def scaled_step(self, run: Run, scaler: Any, /, optimizer: Any, *_: Any, **__: Any) -> Any:
         """A step that the scaler skips calls no hook, unless the optimizer is fused."""
-        if not scaler.is_enabled() or not self._claims(optimizer):
+        is_ours = scaler.is_enabled() and self._claims(optimizer)
+        if not is_ours or self._steps.takes_late_turn(optimizer):
             return run()
         step = self._steps.current(has_run=True)
         turns, self._scaling.scaler = len(step.stepped), scaler
@@ -205,6 +206,8 @@ class LoopFollower(Follower):
     def before_step(self, optimizer: Any, frame: Any, closure: Run | None) -> Run | None:
         if private.is_running(self._turn) or not self._claims(optimizer):
             return closure
+        if closure is None and self._steps.takes_late_turn(optimizer):
+            return None
         self._turn, self._is_repeating = frame, False
         if closure is None:
             self._before_update(optimizer)

@@ -22,7 +22,7 @@ def documents(
 ) -> list[Document]:
     """None for a loop with nothing to remark on."""
     turns = ((one, optimizer) for one in phases for optimizer in one.optimizers or [None])
-    checks = (check for one, optimizer in turns for check in one.left_over.get(id(optimizer), ()))
+    checks = (one.left_over.get(id(optimizer), [[]]) for one, optimizer in turns)
     graded = {w for one in phases for w, kept in one.gradients.items() if kept is not None}
     called = {one.layer for one in heard.seen if isinstance(one, SeenCall)}
     asleep = [one for one in _in_eval(tree.root, graded) if heard.is_blind or one in called]
@@ -31,7 +31,7 @@ def documents(
     ):  # So that each weight has its name.
         tree.names.weights_of(tree.names.layer(node, node.parent) if node.parent else None)
     loop = Loop(
-        any(check() for check in checks),
+        any(all(any(check() for check in each) for each in passes) for passes in checks),
         tuple(tree.names.weight(w).name for w in tree.parameters.values() if w in unheld & graded),
         tuple(tree.names.layer(node, node.parent).name for node in asleep),
         tuple(tree.names.weight(w).name for w in tree.parameters.values() if w in idle),

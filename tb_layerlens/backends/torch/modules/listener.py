@@ -154,8 +154,8 @@ class ModuleListener(FailsQuietly):
                 known, caller = self._tree.parameters, self._calls[-1].layer
                 own = [one for one in stranger.parameters(recurse=False) if id(one) not in known]
                 is_root = caller is self._tree.root or isinstance(caller, str)
-                place = "its forward" if is_root else self._tree.names.layer(caller).name
-                label = f"{type(stranger).__name__} in {place}"
+                place = "the model" if is_root else self._tree.names.layer(caller).name
+                label = f"{type(stranger).__name__} (called by {place})"
                 if own := [one for one in own if one.requires_grad and one.is_leaf]:
                     self.strangers.setdefault(label, []).extend(own)
 

@@ -151,7 +151,7 @@ class ModuleObserver:
         idle = graded & optimizers.never_updated(step.stepped)
         # A generator's loss leaves gradients on its critic too.
         for phase in () if step.is_suspect and not step.stepped else phases:
-            own = (optimizers.held_by(phase.optimizers) | unheld) - (aside - graded)
+            own = optimizers.held_by(phase.optimizers) | (unheld - (aside - graded))
             phase.gradients = {w: kept for w, kept in phase.gradients.items() if w in own}
         for weight in setting.tree.parameters.values():
             weight.is_trained = any(weight in phase.gradients for phase in phases)

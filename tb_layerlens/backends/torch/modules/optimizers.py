@@ -74,19 +74,33 @@ class Optimizers:
         waits = (last + gap - now for last, gap in self._turns.values() if last < now)
         return max([0, *waits])
 
+    def note_late_turn(self, optimizer: Any) -> bool:
+        """Of one that came after its round had ended. False if that turn is known already.
+
+        If it came in the round before too, later rounds wait for it.
+        """
+        last = self._turns.get(optimizer, (-1, 0))[0]
+        self._turns[optimizer] = self._rounds, 0
+        if last == self._rounds - 1 and optimizer not in _alive(self._awaited):
+            self._awaited.append(weakref.ref(optimizer))
+        return last != self._rounds
+
     def never_updated(self, stepped: Sequence[Any]) -> set[Weight]:
         """The weights that only optimizers hold that have not had a turn yet."""
         known = self.known()
-        idle = [one for one in known if one not in self._turns and one not in stepped]
+        idle = [one for one in known if not (one in self._turns or one in stepped or one.state)]
         others = [one for one in known if one not in idle]
         return self.held_by(idle) - self.held_by(others) if idle else set()
 
     def unheld_among(self, strangers: Mapping[str, Sequence[Any]]) -> list[str]:
         """Of modules outside the model, by their parameters: those that get gradients in vain."""
         graded = [name for name, own in strangers.items() if any(p.grad is not None for p in own)]
-        if new := [name for name in graded if name not in self._strangers_held]:
-            held = {id(p) for one in _all_optimizers() for p in parameters_of(one)}
-            self._strangers_held |= {n: any(id(p) in held for p in strangers[n]) for n in new}
+        is_new = any(name not in self._strangers_held for name in graded)
+        holders = _all_optimizers() if is_new else self.known() if graded else ()
+        held = {id(p) for one in holders for p in parameters_of(one)}
+        for name in graded:
+            is_held = any(id(p) in held for p in strangers[name])
+            self._strangers_held[name] = is_held or self._strangers_held.get(name, False)
         return [name for name in graded if self.primary and not self._strangers_held[name]]
 
     def held_by(self, optimizers: Sequence[Any]) -> set[Weight]:

@@ -10,6 +10,9 @@ from tb_layerlens.records.facts import Axes
 from tb_layerlens.records.measurement import Absence
 from tb_layerlens.records.structure import Shape
 
+Marks = dict[object, Callable[[], Any]]
+"""Weak references to gradients, by their ids and versions."""
+
 
 @dataclass(eq=False)
 class Phase:
@@ -27,9 +30,9 @@ class Phase:
     """A summary, `Sparse`, or in a probe the tensor. None if the loss does not depend on it."""
     was_skipped: bool | None = None
     """Set where a scaler skips steps that overflow."""
-    left_over: dict[int, list[Callable[[], float]]] = field(default_factory=dict)
-    """By an optimizer's id, checks of whether its weights had gradients from before."""
-    earlier_gradients: set[object] = field(default_factory=set)
+    left_over: dict[int, list[list[Callable[[], float]]]] = field(default_factory=dict)
+    """By an optimizer's id, for each backward pass, checks of whether its weights had gradients."""
+    earlier_gradients: Marks = field(default_factory=dict)
     """The marks of those that lay on the weights when it began."""
 
 

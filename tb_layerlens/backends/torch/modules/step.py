@@ -289,12 +289,17 @@ class Step(FailsQuietly):
             self._is_provisional = is_provisional
             if self.heard and private.workers() == 1:
                 self.phases[-1].earlier_gradients = weight_gradients.marks(self._parameters())
-            known = self.setting.optimizers.known() or [None]
-            for one in known if self.heard and not is_provisional else ():
-                holds_own = one and self.setting.optimizers.held_by([one])
-                held = parameters_of(one) if holds_own else self._parameters()
-                self.phases[-1].left_over[id(one)] = weight_gradients.left_over(held)
+        if self.heard and not is_provisional:
+            self._check_for_left_overs(self.phases[-1])
         return self.phases[-1]
+
+    def _check_for_left_overs(self, phase: Phase) -> None:
+        """An optimizer may be zeroed only before the backward pass of its own loss."""
+        optimizers = self.setting.optimizers
+        for one in optimizers.known() or [None]:
+            held = parameters_of(one) if one and optimizers.held_by([one]) else self._parameters()
+            if id(one) in phase.left_over or not phase.losses:
+                phase.left_over.setdefault(id(one), []).append(weight_gradients.left_over(held))
 
     def _after_zeroing(self, phase: Phase) -> None:
         if not self.set_aside():

@@ -27,6 +27,7 @@ class Stepping:
         self._optimizers = observer.setting.optimizers
         self._eager, self._counts_turns = eager, counts_turns
         self._may_log = False
+        self._late_turns = 0
         self._stance: Any = None
 
     def prepare(self) -> None:
@@ -48,6 +49,12 @@ class Stepping:
             self.step = self._observer.step
         return self.step
 
+    def takes_late_turn(self, optimizer: Any) -> bool:
+        """Whether its turn belongs to the step that has ended. One begun by it cannot be logged."""
+        is_late = self.has_stepped and not self.step and optimizer is not self._optimizers.primary
+        self._late_turns += is_late and self._optimizers.note_late_turn(optimizer)
+        return is_late
+
     def cancel(self, *, keeps_logging: bool = True) -> None:
         self.step = None
         self._session.cancel_step(has_begun=False)
@@ -60,8 +67,9 @@ class Stepping:
         self.has_stepped, self.trains_in_eval = True, step.is_in_eval
         if primary := self._optimizers.primary:
             self._session.describe_start(optimizer=type(primary).__name__)
+        turns, self._late_turns = max(len(step.stepped), 1) + self._late_turns, 0
         try:
-            self._session.end_step(None, max(len(step.stepped), 1) if self._counts_turns else 1)
+            self._session.end_step(None, turns if self._counts_turns else 1)
         finally:
             self.prepare()
 

@@ -1,5 +1,6 @@
 """Looks at the gradients that backward passes have left on the weights."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from itertools import islice
@@ -9,7 +10,7 @@ import torch
 
 from tb_layerlens.backends.torch import private
 from tb_layerlens.backends.torch.arrays import send_for
-from tb_layerlens.backends.torch.modules.sightings import Sparse
+from tb_layerlens.backends.torch.modules.sightings import Marks, Sparse
 from tb_layerlens.backends.torch.modules.tree import ModuleTree, Weight
 from tb_layerlens.backends.torch.reducing import Reducer
 
@@ -45,13 +46,14 @@ def left_over(parameters: Iterable[Any]) -> list[Callable[[], float]]:
     return [send_for(_values(one).any()) for one in islice(_gradients(parameters), _WITNESSES)]
 
 
-def marks(parameters: Iterable[Any]) -> set[object]:
-    return set(map(_mark_of, _gradients(parameters)))
+def marks(parameters: Iterable[Any]) -> Marks:
+    return {_mark_of(one): weakref.ref(one) for one in _gradients(parameters)}
 
 
-def unless_left_over(gradient: Any, earlier: set[object]) -> Any:
+def unless_left_over(gradient: Any, earlier: Marks) -> Any:
     """None for one that no pass has added to, such as a teacher's from its own training."""
-    return None if _mark_of(gradient) in earlier else gradient
+    known = earlier.get(_mark_of(gradient))  # A new one may have the id of one that was freed.
+    return None if known and known() is gradient else gradient
 
 
 def sum_of_first(parameters: Iterable[Any]) -> Any:
