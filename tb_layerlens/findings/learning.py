@@ -97,7 +97,8 @@ class Learning:
     @cached_property
     def loss_gain(self) -> float:
         """By the loss alone, where that can be held against the guess's."""
-        return self.guess.gain(self.final) if self.is_comparable else math.nan
+        is_known = self.is_comparable or self.added_up > 1
+        return self.guess.gain(self.final / self.added_up) if is_known else math.nan
 
     @cached_property
     def accuracy_gain(self) -> float:
@@ -206,7 +207,8 @@ class Learning:
     @cached_property
     def is_outweighed(self) -> bool:
         """Whether a further term ruled at first, and then left just a constant guess's loss."""
-        if not self.term or self.term.is_weighted or self.term.reduction == "sum":
+        term = self.term
+        if not term or term.is_weighted or term.reduction == "sum" or self.added_up > 1:
             return False
         gains = (self.guess.gain(self.level(at, at + 0.25)) for at in (0.5, 0.75))
         is_level = all(abs(gain) < _AS_A_GUESS for gain in gains)
@@ -226,14 +228,18 @@ class Learning:
         is_scaled_down = ratio < _SCALED_DOWN and self._evidence.first_weights.have_new_part
         if self._is_one_of_several:  # A part of a batch often has its loss divided by their number.
             is_scaled_down = not ratio > _UNDIVIDED
-        is_added_up = self._micro_batches == 2 and ratio > 2 * _UNDIVIDED
-        return not (ratio > _EXTRA_TERMS or is_scaled_down or is_added_up)
+        return not (ratio > _EXTRA_TERMS or is_scaled_down or self.added_up > 1)
 
-    @property
-    def _micro_batches(self) -> float:
-        """The term tells of one, and the logged targets of all."""
-        size = math.prod(one or 1 for one in self.term.targets.shape) if self.term else 1
-        return float(median(self.of_targets("count"))) / size
+    @cached_property
+    def added_up(self) -> int:
+        """Of how many micro-batches' means the loss is the sum, if the loop does not divide it."""
+        term = self.term
+        if term is None or term.is_weighted or term.kind not in CROSS_ENTROPIES:
+            return 1
+        # The term tells of one micro-batch, and the logged targets of all.
+        count = median(self.of_targets("count")) / math.prod(n or 1 for n in term.targets.shape)
+        is_sum = count >= 2 and _UNDIVIDED < self.first_excess / count < 1 / _UNDIVIDED
+        return round(float(count)) if is_sum else 1
 
     @cached_property
     def targets_drift(self) -> bool:

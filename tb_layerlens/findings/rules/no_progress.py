@@ -116,7 +116,8 @@ def _in_training(evidence: Evidence, learning: Learning) -> Finding | None:
 def _figures(learning: Learning) -> str:
     told = f"its loss went from {learning.first:.3g} to {learning.final:.3g}"
     if not math.isnan(learning.loss_gain):
-        told += f", and always giving the same answer scores {learning.guess.loss:.3g}"
+        guess = learning.guess.loss * learning.added_up
+        told += f", and always giving the same answer scores {guess:.3g}"
     if learning.is_constant:
         told += ". It predicts nearly the same for every example"
     return told
@@ -126,7 +127,7 @@ def _is_gathering_pace(learning: Learning) -> bool:
     """Whether the loss falls at the end about as fast as ever, so that its floor is far off."""
     early, middle, late = (learning.level(at, at + 0.2) for at in (0.1, 0.45, 0.8))
     # A fast start followed by a long, slow fall is how a hard task is learned.
-    had_fast_start = middle - late < 0.28 * (learning.guess.loss - late)
+    had_fast_start = middle - late < 0.28 * (learning.guess.loss * learning.added_up - late)
     return learning.is_falling and middle - late > 0.6 * (early - middle) and not had_fast_start
 
 

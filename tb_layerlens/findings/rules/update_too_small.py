@@ -169,7 +169,11 @@ def _finding(evidence: Evidence, at: int) -> Finding:
     # Adam's step is about the rate, and that of SGD the rate times the gradient.
     due = logged * evidence.lately(np.minimum(evidence.weight_gradients, 1) / evidence[WEIGHT].rms)
     is_coarse = any(one.dtype in _COARSE for one in evidence[WEIGHT].series)
-    if largest(largest(ratios[:, at:])) == 0 and largest(due) > _SHOWS_IN_FLOAT32 and not is_coarse:
+    if (
+        largest(largest(ratios[:, at:])) == 0
+        and median(due[evidence.is_kernel]) > _SHOWS_IN_FLOAT32
+        and not is_coarse
+    ):
         message = (
             f"No kernel changes at all {since(evidence, at)}, though there are gradients and the "
             f"learning rate is {logged:.3g}."
