@@ -84,9 +84,7 @@ class Recorder:
 
     @property
     def readable_weights(self) -> list[NamedWeight]:
-        return [
-            one for one in self.weights.values() if not one.own.why_unread and one.own.is_there()
-        ]
+        return [w for w in self.weights.values() if not w.own.why_unread and w.own.is_there()]
 
     @property
     def helpers(self) -> Executor:

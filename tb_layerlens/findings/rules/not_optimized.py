@@ -10,7 +10,7 @@ from tb_layerlens.findings.ranking import as_cause, beside
 from tb_layerlens.records.names import UPDATE, WEIGHT_GRADIENT
 
 RULE = "not_optimized"
-CHECKS = "Weights that the optimizer does not hold"
+CHECKS = "Weights that no optimizer updates"
 
 # Nothing zeroes their gradients, which so keep growing.
 _OF_THOSE_LAYERS = ("update_too_small", "exploding_gradient")

@@ -26,13 +26,12 @@ def documents(
     graded = {w for one in phases for w, kept in one.gradients.items() if kept is not None}
     called = {one.layer for one in heard.seen if isinstance(one, SeenCall)}
     asleep = [one for one in _in_eval(tree.root, graded) if heard.is_blind or one in called]
-    for node in (
-        tree.root.within() if unheld & graded or idle else ()
-    ):  # So that each weight has its name.
+    unmoved = unheld & graded
+    for node in tree.root.within() if unmoved or idle else ():  # So that each weight has its name.
         tree.names.weights_of(tree.names.layer(node, node.parent) if node.parent else None)
     loop = Loop(
         any(all(any(check() for check in each) for each in passes) for passes in checks),
-        tuple(tree.names.weight(w).name for w in tree.parameters.values() if w in unheld & graded),
+        tuple(tree.names.weight(w).name for w in tree.parameters.values() if w in unmoved),
         tuple(tree.names.layer(node, node.parent).name for node in asleep),
         tuple(tree.names.weight(w).name for w in tree.parameters.values() if w in idle),
         tuple(strangers),

@@ -163,13 +163,8 @@ class ModuleObserver:
         outliner = Outliner(setting.tree, step.heard, phases, layers, why_ungraded)
         outline = outliner.outline(step.clipping, unseen)
         observed.outline = outline if step.is_unplanned else self._reused(outline, step.heard)
+        step.forget_resized_buffers()
         observed.tensors, observed.weights_before = outliner.tensors, step.weights_before
-        for (
-            buffer
-        ) in setting.tree.buffers:  # A quantizer's observer gets its size in the first pass.
-            before = getattr(step.weights_before.get(id(buffer)), "shape", None)
-            if before is not None and buffer.is_there and tuple(before) != buffer.shape:
-                del step.weights_before[id(buffer)]
         observed.is_unplanned = step.is_unplanned
         if step.is_replayed or step.heard.is_blind:
             observed.has_all_layers = step.is_replayed

@@ -264,6 +264,13 @@ class Step(FailsQuietly):
             self._has_copied = True
             self._keep_weights(list(self.setting.tree.parameters.values()))
 
+    def forget_resized_buffers(self) -> None:
+        """They have no update. A quantizer's bounds get their size only in the first pass."""
+        for buffer in self.setting.tree.buffers:
+            before = getattr(self.weights_before.get(id(buffer)), "shape", None)
+            if before is not None and buffer.is_there and tuple(before) != buffer.shape:
+                del self.weights_before[id(buffer)]
+
     def _await_hands(self) -> None:
         """Without an optimizer, only the weights tell of an update, and only afterwards."""
         if private.workers() == 1 and self.setting.optimizers.are_missing():
