@@ -119,8 +119,7 @@ def find(
     with np.errstate(all="ignore"):  # NaN stands for "not logged", and compares as false.
         breakdown = non_finite.examine(data, is_running)
         evidence = _evidence(data, limits, breakdown, is_running)
-        is_told = breakdown.did_harm or breakdown.survived
-        if not is_told and (late := lost_loss.after(data.steps[-1], evidence.curves)):
+        if not breakdown.is_told and (late := lost_loss.after(data.steps[-1], evidence.curves)):
             breakdown = non_finite.examine(data, is_running, late)
             evidence = _evidence(data, limits, breakdown, is_running)
         found = _with_breakdown(_of_layers(evidence) if breakdown.sound_steps else [], breakdown)
@@ -128,9 +127,8 @@ def find(
         for rule in _OF_THE_WHOLE if breakdown.sound_steps else _OF_THE_FIRST_STEP:
             found = rule.review(evidence, learning, found)
     # It comes last, so that no rule takes it for the cause of what it sees.
-    if bad_batch := breakdown.survived or (
-        None if breakdown.did_harm else non_finite.skipped(data)
-    ):
+    bad_batch = breakdown.survived if breakdown.is_told else non_finite.skipped(data)
+    if bad_batch:
         found = [bad_batch, *found] if bad_batch.severity == ERROR else beside(bad_batch, found)
     found = [finding for finding in found if not _must_wait(evidence, finding)]
     return list(map(in_pytorchs_words, found)) if evidence.is_pytorch else found

@@ -25,6 +25,7 @@ from tb_layerlens.records.curves import TRAINING_PREFIX, VALIDATION_PREFIX, Curv
 from tb_layerlens.records.data import FEWEST_EXAMPLES, DataFacts, LossFacts
 from tb_layerlens.records.measurement import Array
 from tb_layerlens.records.names import ACTIVATION, TARGET
+from tb_layerlens.records.structure import known_size
 
 VALIDATION_LOSS = f"{VALIDATION_PREFIX}loss"
 
@@ -237,7 +238,7 @@ class Learning:
         if term is None or term.is_weighted or term.kind not in CROSS_ENTROPIES:
             return 1
         # The term tells of one micro-batch, and the logged targets of all.
-        count = median(self.of_targets("count")) / math.prod(n or 1 for n in term.targets.shape)
+        count = median(self.of_targets("count")) / known_size(term.targets.shape)
         is_sum = count >= 2 and _UNDIVIDED < self.first_excess / count < 1 / _UNDIVIDED
         return round(float(count)) if is_sum else 1
 

@@ -18,6 +18,7 @@ from tb_layerlens.findings.wording import extent, number
 from tb_layerlens.records import data as kinds
 from tb_layerlens.records.data import LossFacts, Values
 from tb_layerlens.records.names import spoken
+from tb_layerlens.records.structure import known_size
 
 _ELEMENTWISE = (*REGRESSIONS, kinds.BINARY_CROSSENTROPY, kinds.HINGE, kinds.SQUARED_HINGE)
 _SHARES = (SOFTMAX, *SIGMOIDS)
@@ -106,9 +107,9 @@ def in_the_loss(
 def _shapes(last: LastLayer, term: LossFacts) -> Iterator[Misfit]:
     own, theirs = term.predictions.shape, term.targets.shape
     units = width(term.predictions)
-    differ = None not in (*own, *theirs) and _size(own) != _size(theirs)
+    differ = None not in (*own, *theirs) and known_size(own) != known_size(theirs)
     if term.is_broadcast or (term.kind in _ELEMENTWISE and differ and own and theirs):
-        if _size(own) == _size(theirs):
+        if known_size(own) == known_size(theirs):
             advice = f"Give both the same shape: reshape the targets to {_batchless(own)}."
         elif width(term.targets) == 1 and term.targets.is_whole and len(own) == 2:
             advice = (
@@ -383,10 +384,6 @@ def _adds_up(predictions: Values) -> bool:
 
 def _name(last: LastLayer) -> str:
     return spoken(last.name or "the last layer")
-
-
-def _size(shape: tuple[int | None, ...]) -> int:
-    return math.prod(size or 1 for size in shape)
 
 
 def _batchless(shape: tuple[int | None, ...]) -> str:

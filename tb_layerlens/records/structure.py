@@ -1,5 +1,6 @@
 """A model as it ran: its layers, their weights and calls, and the data flow between them."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -7,6 +8,11 @@ from typing import Any
 from tb_layerlens.records.facts import LayerRole
 
 Shape = tuple[int | None, ...]
+
+
+def known_size(shape: Shape) -> int:
+    """How many values it holds, if an open or empty axis counts as one."""
+    return math.prod(size or 1 for size in shape)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Which call of one model stands for which of another, going by their make-up and their order."""
 
-import math
 import string
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -13,7 +12,7 @@ from tb_layerlens.reading.data import RunData
 from tb_layerlens.records.catalog import Series
 from tb_layerlens.records.facts import LayerRole
 from tb_layerlens.records.names import ACTIVATION, DATA_KINDS, WEIGHT, Key
-from tb_layerlens.records.structure import Layer, Shape
+from tb_layerlens.records.structure import Layer, known_size
 
 VAGUE = (None, LayerRole.CUSTOM, LayerRole.CONTAINER)
 _MOST_ALIGNED = 1_000**2
@@ -60,7 +59,7 @@ class Model:
 
     def output_size(self, name: str) -> int | None:
         logged = (self.series.get(Key(one, ACTIVATION)) for one in self.calls[name].outputs[:1])
-        return next((size_of(one.example_shape) for one in logged if one), None)
+        return next((known_size(one.example_shape) for one in logged if one), None)
 
     def kind(self, name: str) -> LayerRole | None:
         return self.calls[name].layer.role
@@ -69,7 +68,7 @@ class Model:
         """What stays the same in another framework, whatever its order of axes."""
         layer = self.calls[name].layer
         function = layer.function if layer.role is LayerRole.ACTIVATION else None
-        kernels = sum(size_of(one.shape) for one in self._kernels(name))
+        kernels = sum(known_size(one.shape) for one in self._kernels(name))
         return layer.role, function, kernels or self.output_size(name)
 
     def first_values(self, name: str) -> Hashable:
@@ -111,10 +110,6 @@ def aligned_variant(own: Model, theirs: Model, known: _Calls) -> _Calls:
         found |= zip(names, free, strict=True) if len(names) == len(free) else ()
     found |= _in_order(own, theirs, Model.make_up, found)
     return found | _in_order(own, theirs, Model.kind, found)
-
-
-def size_of(shape: Shape) -> int:
-    return math.prod(size or 1 for size in shape)
 
 
 def _stem(layer: Layer) -> str | None:

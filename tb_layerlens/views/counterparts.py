@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from tb_layerlens.reading.data import RunData
 from tb_layerlens.records.facts import LINEAR, LayerRole, WeightRole
 from tb_layerlens.records.names import ACTIVATION, DATA_KINDS, PER_EXAMPLE_KINDS, WEIGHT_KINDS, Key
-from tb_layerlens.views.alignment import VAGUE, Model, aligned_port, aligned_variant, size_of
+from tb_layerlens.records.structure import known_size
+from tb_layerlens.views.alignment import VAGUE, Model, aligned_port, aligned_variant
 
 _WITHIN_LOSSES = ("softmax", "sigmoid", "log_softmax")
 
@@ -104,5 +105,5 @@ def _weights(own: Model, theirs: Model, layers: Mapping[str, str]) -> Iterator[t
 def _data(data: RunData, other: RunData) -> Iterator[tuple[Key, str]]:
     for kind in DATA_KINDS:
         a, b = ([run.series[Key(name, kind)] for name in run.names(kind)] for run in (data, other))
-        if [size_of(one.example_shape) for one in a] == [size_of(one.example_shape) for one in b]:
+        if [known_size(x.example_shape) for x in a] == [known_size(x.example_shape) for x in b]:
             yield from ((x.key, y.name) for x, y in zip(a, b, strict=True))

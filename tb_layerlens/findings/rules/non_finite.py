@@ -90,6 +90,11 @@ class Breakdown:
     def did_harm(self) -> bool:
         return bool(self.finding and self.finding.severity == ERROR)
 
+    @property
+    def is_told(self) -> bool:
+        """Whether it accounts for the losses that were not finite."""
+        return self.did_harm or self.survived is not None
+
 
 def examine(data: RunData, is_running: bool, origin: Origin | None = None) -> Breakdown:
     """`origin` is one that the logged steps do not show."""
